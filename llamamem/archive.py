@@ -96,7 +96,7 @@ def restore(ledger: Ledger, data: Mapping[str, Any], user_id: str | None = None)
         raise InputError(f"this is not an export that this version can read: {error}") from None
     except InputError:
         raise
-    except (KeyError, TypeError, ValueError):
+    except KeyError, TypeError, ValueError:
         raise InputError("the export has a damaged block or text") from None
     user_id = archive.user_id if user_id is None else user_id
 

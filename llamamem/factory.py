@@ -43,7 +43,7 @@ def create_engine(
     embed_model: BaseEmbedding | None = None,
     tools: Sequence[ToolLike] | None = None,
     store: Store | None = None,
-    postprocessors: "Sequence[BaseNodePostprocessor]" = (),
+    postprocessors: Sequence[BaseNodePostprocessor] = (),
 ) -> Engine:
     """`config` is a YAML path, a dict or a `Config`. Objects take the place of what it names."""
     config = load_config(config)

@@ -109,7 +109,7 @@ class Session(BaseChatEngine):
         """Remove the last turns and all that was derived from them. `state` stays as it is."""
         return to_history(branching.rewind(self._log, turns))
 
-    def fork(self, session_id: str) -> "Session":
+    def fork(self, session_id: str) -> Session:
         """Copy this session, with its state, to a new one of the same user."""
         target = self._log.sessions.log(self.user_id, session_id)
         branching.fork(self._log, target)

@@ -115,7 +115,7 @@ class StreamingReply(_Explained, StreamingAgentChatResponse):
         weakref.finalize(self, self._stream.abandon_soon).atexit = False
 
     @property
-    def response_gen(self) -> Generator[str, None, None]:
+    def response_gen(self) -> Generator[str]:
         if self._turn.loop:  # Blocking that loop would stop the turn's async tools.
             raise InputError("read what `astream_chat` returns with `async_response_gen()`")
         try:
@@ -125,7 +125,7 @@ class StreamingReply(_Explained, StreamingAgentChatResponse):
         finally:
             self.close()
 
-    async def async_response_gen(self) -> AsyncGenerator[str, None]:
+    async def async_response_gen(self) -> AsyncGenerator[str]:
         stream, arrived, loop = self._stream, asyncio.Event(), asyncio.get_running_loop()
         stream.wake = lambda: loop.call_soon_threadsafe(arrived.set)
         try:

@@ -13,7 +13,7 @@ HITS = 8
 
 
 def search_tool(recall: Recall) -> Callable[..., str]:
-    def search_memory(query: str, session: "Session") -> str:
+    def search_memory(query: str, session: "Session") -> str:  # noqa: UP037
         """Search all earlier conversations with this user. Use the words they would have used."""
         found = [
             {"date": f"{hit.timestamp:%Y-%m-%d}", "from": hit.speaker or hit.kind, "text": hit.text}

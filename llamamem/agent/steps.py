@@ -8,7 +8,7 @@ from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from llama_index.core.base.llms.types import ChatMessage, TextBlock, ToolCallBlock
 from llama_index.core.llms.llm import ToolSelection
@@ -30,8 +30,6 @@ from llamamem.records.message import (
 
 if TYPE_CHECKING:
     from llama_index.core.agent.workflow import AgentOutput, BaseWorkflowAgent
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -69,13 +67,13 @@ class Stepper:
         return self._model.llm.metadata.is_function_calling_model
 
     @cached_property
-    def _agent(self) -> "BaseWorkflowAgent":
+    def _agent(self) -> BaseWorkflowAgent:
         from llama_index.core.agent.workflow import FunctionAgent, ReActAgent
 
         kind = FunctionAgent if self._calls_functions else ReActAgent
         return kind(llm=self._model.llm, system_prompt=self._system_prompt, streaming=False)
 
-    def _agent_step(self, call: ModelCall, messages: list[ChatMessage]) -> "AgentOutput":
+    def _agent_step(self, call: ModelCall, messages: list[ChatMessage]) -> AgentOutput:
         agent = self._agent.model_copy(update={"llm": call})
         blank: Any = _BlankContext()
         return _finish(agent.take_step(blank, messages, self._tools, memory=blank))
@@ -98,7 +96,7 @@ class _BlankContext:
     is_running = False
 
     @property
-    def store(self) -> "_BlankContext":
+    def store(self) -> _BlankContext:
         return self
 
     async def get(self, path: str, default: object = None) -> object:
@@ -109,7 +107,7 @@ class _BlankContext:
     def write_event_to_stream(self, event: object) -> None: ...
 
 
-def _finish(coroutine: Coroutine[Any, Any, T]) -> T:
+def _finish[T](coroutine: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine that never waits. All that a step awaits is `ModelCall`, which blocks."""
     try:
         coroutine.send(None)

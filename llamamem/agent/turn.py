@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 class Turn:
     def __init__(
         self,
-        runner: "Runner",
+        runner: Runner,
         log: SessionLog,
         question: Message,
         session: object,

@@ -47,13 +47,13 @@ def chat(
             send(conversation, message)
 
 
-def _print_whole(session: "Session", message: str) -> None:
+def _print_whole(session: Session, message: str) -> None:
     reply = session.chat(message)
     recalled = reply.explanation.recalled.hits
     print_json({"response": reply.response, "recalled": recalled, **(reply.metadata or {})})
 
 
-def _stream(session: "Session", message: str) -> None:
+def _stream(session: Session, message: str) -> None:
     with closing(session.stream_chat(message)) as reply:
         try:
             for delta in reply.response_gen:
@@ -66,7 +66,7 @@ def _stream(session: "Session", message: str) -> None:
         errors.print("(cut off)", style="dim")
 
 
-def _loop(session: "Session", send: Callable[["Session", str], None]) -> None:
+def _loop(session: Session, send: Callable[[Session, str], None]) -> None:
     is_typed = sys.stdin.isatty()
     if is_typed:
         with suppress(ImportError):  # Windows' console edits lines by itself.
@@ -75,7 +75,7 @@ def _loop(session: "Session", send: Callable[["Session", str], None]) -> None:
     while True:
         try:
             message = input("> " if is_typed else "").strip()
-        except (EOFError, KeyboardInterrupt):
+        except EOFError, KeyboardInterrupt:
             print(end="\n" if is_typed else "")
             return
         except UnicodeDecodeError as error:
@@ -93,7 +93,7 @@ def _loop(session: "Session", send: Callable[["Session", str], None]) -> None:
             errors.print(plain(f"error: {error}"), style="red")
 
 
-def _print_resume(session: "Session") -> None:
+def _print_resume(session: Session) -> None:
     title = f"{session.user_id}, session {session.session_id}. Ctrl-D or `exit` ends it."
     console.print(plain(title), style="dim")
     spoken = [m for m in session.messages() if m.role in ("user", "assistant") and m.text]

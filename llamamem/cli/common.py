@@ -37,7 +37,7 @@ errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def open_engine(config: Path | None, **objects: Any) -> "Engine":
+def open_engine(config: Path | None, **objects: Any) -> Engine:
     from llamamem import create_engine
 
     return create_engine(config, **objects)
@@ -46,7 +46,7 @@ def open_engine(config: Path | None, **objects: Any) -> "Engine":
 def user_or_login(user: str | None) -> str:
     try:
         return getpass.getuser() if user is None else user
-    except (KeyError, OSError):  # A container may run under a number that has no name.
+    except KeyError, OSError:  # A container may run under a number that has no name.
         raise InputError("there is no login name here, so pass --user") from None
 
 

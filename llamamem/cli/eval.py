@@ -62,7 +62,7 @@ def evaluate(
         plotting.plot(results, plot)
 
 
-def _print_set(results: "Sequence[Result]", our_name: str) -> None:
+def _print_set(results: Sequence[Result], our_name: str) -> None:
     ours = [result for result in results if result.system == our_name]
     heading = f"{one_line(ours[0].set)}: evidence recall on {ours[0].questions:,} questions"
     rows = table("Budget", *[f"{result.budget:,}" for result in ours])

@@ -66,7 +66,7 @@ def explain(
         _print_explanation(found)
 
 
-def _print_explanation(found: "Explanation") -> None:
+def _print_explanation(found: Explanation) -> None:
     _print_budget(found)
     for warning in found.warnings:
         warn(warning)
@@ -83,7 +83,7 @@ def _print_explanation(found: "Explanation") -> None:
             print_hits(hits)
 
 
-def _print_budget(found: "Explanation") -> None:
+def _print_budget(found: Explanation) -> None:
     budget = sum(found.limits.values())
     spent = {part: found.tokens.get(part, 0) for part in _PARTS}
     used = sum(spent.values())

@@ -67,7 +67,7 @@ def facts(
         console.print(f"No facts about the user {one_line(user_id)}.")
 
 
-def _warn_if_incomplete(engine: "Engine", user_id: str) -> None:
+def _warn_if_incomplete(engine: Engine, user_id: str) -> None:
     status = engine.status(user_id).facts
     if status.pending or status.failures:
         errors.print(
@@ -77,12 +77,12 @@ def _warn_if_incomplete(engine: "Engine", user_id: str) -> None:
         )
 
 
-def _with_every_field(fact: "Fact") -> dict[str, object]:
+def _with_every_field(fact: Fact) -> dict[str, object]:
     """Stored records leave their defaults out, which a script should not have to know."""
     return {name: getattr(fact, name) for name in fact.__struct_fields__ if name != "gist"}
 
 
-def _print_fact(fact: "Fact") -> None:
+def _print_fact(fact: Fact) -> None:
     source = "added by hand" if fact.session_id is None else fact.session_id
     details = [fact.id, when(fact.timestamp), fact.topic, source]
     details += ["standing"] if fact.standing else []

@@ -116,14 +116,14 @@ def replay(
 
 
 def _load(
-    config: "Config",
+    config: Config,
     paths: list[str],
-    options: "ReadOptions",
+    options: ReadOptions,
     question: str | None,
     distill: bool,
     dry_run: bool,
     as_json: bool,
-) -> "Report":
+) -> Report:
     from llamamem import create_engine, replay
 
     if dry_run or (question is None and not distill):  # Not even for work left by other runs.
@@ -148,7 +148,7 @@ def _load(
     return report
 
 
-def _index(engine: "Engine") -> None:
+def _index(engine: Engine) -> None:
     try:
         with showing_progress("Indexing", 1) as progress:
             engine.recall.flush(progress)
@@ -156,7 +156,7 @@ def _index(engine: "Engine") -> None:
         warn(f"all is stored, but not yet indexed: {error}")
 
 
-def _ask(engine: "Engine", question: str, user: str | None, users: list[str]) -> dict[str, Any]:
+def _ask(engine: Engine, question: str, user: str | None, users: list[str]) -> dict[str, Any]:
     from llamamem.records.codec import new_id
 
     if user is None and len(users) > 1:
@@ -170,8 +170,8 @@ def _ask(engine: "Engine", question: str, user: str | None, users: list[str]) ->
 
 
 def _rerun(
-    config: "Config", paths: list[str], output: Path | None, as_json: bool, options: dict[str, Any]
-) -> "Report":
+    config: Config, paths: list[str], output: Path | None, as_json: bool, options: dict[str, Any]
+) -> Report:
     import msgspec
 
     from llamamem.transcripts.rerun import rerun

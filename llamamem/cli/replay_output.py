@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 SHOWN_PROBLEMS = 50
 
 
-def print_answer(response: str | None, recalled: "Sequence[Hit]") -> None:
+def print_answer(response: str | None, recalled: Sequence[Hit]) -> None:
     if response is not None:
         print(f"\n{plain(response)}")
         return
@@ -30,7 +30,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def print_counts(report: "Report", screen: Console) -> None:
+def print_counts(report: Report, screen: Console) -> None:
     counts = (
         counted(report.user_messages, "user message"),
         counted(report.assistant_messages, "assistant message"),
@@ -46,7 +46,7 @@ def print_counts(report: "Report", screen: Console) -> None:
         screen.print(f"Skipped: {', '.join(kinds)}.", soft_wrap=True)
 
 
-def print_loaded(report: "ReplayReport") -> None:
+def print_loaded(report: ReplayReport) -> None:
     print_counts(report, console)
     added, held = counted(report.added, "message"), f"{report.already_stored:,} already stored"
     if report.distill_tokens is None:
@@ -56,7 +56,7 @@ def print_loaded(report: "ReplayReport") -> None:
         console.print(f"--distill would send the model about {report.distill_tokens:,} tokens.")
 
 
-def print_problems(report: "Report") -> None:
+def print_problems(report: Report) -> None:
     for label, texts, count, style in (
         ("note", report.notes, report.note_count, "yellow"),
         ("error", report.problems, report.problem_count, "red"),

@@ -47,7 +47,7 @@ def search(
         console.print(f"Nothing found for the user {one_line(user_id)}.")
 
 
-def print_hits(hits: "Sequence[Hit]") -> None:
+def print_hits(hits: Sequence[Hit]) -> None:
     """Two lines each, which reads well at any width."""
     for hit in hits:
         source = hit.speaker if hit.kind == "message" else f"{hit.kind} {hit.speaker}".strip()

@@ -58,7 +58,7 @@ def show(
             _print_session(engine.session(*listed[0]), as_json)
 
 
-def _list_users(engine: "Engine", as_json: bool) -> list[tuple[str, str]]:
+def _list_users(engine: Engine, as_json: bool) -> list[tuple[str, str]]:
     users = {user_id: engine.sessions(user_id) for user_id in engine.users()}
     rows = table("User", "Sessions", "Messages", "Last active (UTC)")
     for user_id, sessions in users.items():
@@ -72,7 +72,7 @@ def _list_users(engine: "Engine", as_json: bool) -> list[tuple[str, str]]:
     return [(user_id, info.session_id) for user_id, found in users.items() for info in found]
 
 
-def _list_sessions(engine: "Engine", user_id: str, as_json: bool) -> list[tuple[str, str]]:
+def _list_sessions(engine: Engine, user_id: str, as_json: bool) -> list[tuple[str, str]]:
     sessions = engine.sessions(user_id)
     rows = table("Session", "Messages", "Last active (UTC)")
     for info in sessions:
@@ -84,7 +84,7 @@ def _list_sessions(engine: "Engine", user_id: str, as_json: bool) -> list[tuple[
     return [(user_id, info.session_id) for info in sessions]
 
 
-def _print_session(session: "Session", as_json: bool) -> None:
+def _print_session(session: Session, as_json: bool) -> None:
     messages, state, summaries = session.messages(), session.state.copy(), session.summaries()
     if as_json:
         ids = {"user_id": session.user_id, "session_id": session.session_id}
@@ -107,7 +107,7 @@ def _print_session(session: "Session", as_json: bool) -> None:
         console.print(indented(plain(summary.text)))
 
 
-def _print_message(message: "Message", turn: int | None) -> None:
+def _print_message(message: Message, turn: int | None) -> None:
     from llamamem.records.message import arguments_text
 
     speaker = f"{message.role} {one_line(message.name or '')}".strip()

@@ -5,8 +5,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
+from zoneinfo import ZoneInfo
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -15,6 +17,8 @@ from pydantic import (
     field_serializer,
     model_validator,
 )
+
+from llamamem.errors import InputError
 
 _SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -33,6 +37,19 @@ def _not_boolean(value: object) -> object:
     if isinstance(value, bool):  # YAML reads `on` as true, and pydantic would read true as 1.
         raise ValueError("should be a number")
     return value
+
+
+def _known_zone(name: str) -> str:
+    time_zone(name)
+    return name
+
+
+def time_zone(name: str) -> ZoneInfo:
+    """The zone with this IANA name, or else an `InputError`."""
+    try:
+        return ZoneInfo(name)
+    except KeyError, ValueError, TypeError, OSError:
+        raise InputError(f"{str(name)[:60]!r} is not a time zone such as America/Denver") from None
 
 
 Seconds = Annotated[float, BeforeValidator(_to_seconds), Field(gt=0, allow_inf_nan=False)]
@@ -148,6 +165,7 @@ class Config(Section):
     llm: LLMConfig | None = LLMConfig()
     system_prompt: str | None = "You are a helpful assistant."
     max_tool_steps: Count = 20
+    timezone: Annotated[str, AfterValidator(_known_zone)] = "UTC"
     store: StoreConfig = StoreConfig()
     window: WindowConfig = WindowConfig()
     recall: RecallConfig = RecallConfig()

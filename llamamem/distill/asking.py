@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from llama_index.core.llms import ChatMessage, ChatResponse
 
@@ -16,7 +16,6 @@ from llamamem.records.derived import Usage
 from llamamem.records.message import MESSAGE_TOKENS
 from llamamem.records.tokens import count_tokens
 
-T = TypeVar("T")
 log = logging.getLogger("llamamem")
 
 # The seconds to wait before each try.
@@ -39,7 +38,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Answer(Generic[T]):
+class Answer[T]:
     value: T | None = None
     usage: Usage = Usage()  # noqa: RUF009  It is frozen.
     failure: str | None = None
@@ -61,7 +60,7 @@ class Asker:
         # Whether the server takes a JSON schema. None until a call has shown it.
         self._takes_schema: bool | None = None
 
-    def ask(
+    def ask[T](
         self, question: Question, read: Callable[[ChatResponse], T], wanted: Callable[[], bool]
     ) -> Answer[T]:
         """Try until `read` accepts a reply, the tries run out, or it is no longer `wanted`."""

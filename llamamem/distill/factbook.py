@@ -26,7 +26,7 @@ class FactLog:
     versions: dict[str, Version]
 
     @classmethod
-    def read(cls, ledger: Ledger, user_id: str) -> "FactLog":
+    def read(cls, ledger: Ledger, user_id: str) -> FactLog:
         check_id(user_id, "user_id")
         parsed = map(parse_list_name, ledger.lists(user_id))
         sessions = [session for kind, session in parsed if kind == FACTS and session is not None]

@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from llama_index.core.llms import ChatResponse
@@ -11,8 +11,6 @@ from llamamem.errors import InputError
 from llamamem.records.codec import storable_json
 from llamamem.records.derived import Usage
 from llamamem.records.tokens import count_tokens
-
-T = TypeVar("T")
 
 MAX_REPLY_CHARS = 200_000
 _MAX_OBJECTS = 200
@@ -30,7 +28,7 @@ class BadReply(Exception):
         self.hint = hint
 
 
-def read_reply(response: ChatResponse, shape: type[T]) -> T:
+def read_reply[T](response: ChatResponse, shape: type[T]) -> T:
     choice = (_field(response.raw, "choices") or [response.raw])[0]
     ending = _field(choice, "finish_reason", "stop_reason", "done_reason")
     if ending in _CUT:
@@ -40,7 +38,7 @@ def read_reply(response: ChatResponse, shape: type[T]) -> T:
     return parse(response.message.content or "", shape)
 
 
-def parse(reply: str, shape: type[T]) -> T:
+def parse[T](reply: str, shape: type[T]) -> T:
     """The last object of the right shape, whether bare, in a fence, in prose or after thinking."""
     if len(reply) > MAX_REPLY_CHARS:
         raise BadReply("the reply was too long", "Be briefer.")
@@ -52,9 +50,9 @@ def parse(reply: str, shape: type[T]) -> T:
         try:
             value, end = json.JSONDecoder(strict=False).raw_decode(reply, start)
             found = msgspec.convert(storable_json(value), shape, strict=False)
-        except (msgspec.ValidationError, InputError):
+        except msgspec.ValidationError, InputError:
             continue
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             end = start + 1
             if reply[end:].lstrip().startswith('"'):
                 found = None  # The answer broke off, and what came before was only a draft.

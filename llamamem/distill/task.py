@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Generic, TypeVar
 
 from llamamem.distill.asking import Asker
 from llamamem.models import Model
@@ -18,7 +17,6 @@ from llamamem.stores.ledger import until_committed
 from llamamem.stores.names import MESSAGES
 from llamamem.stores.session_log import SessionLog
 
-B = TypeVar("B", bound=Batch)
 log = logging.getLogger("llamamem")
 
 # The most messages that are read at once, and so the most in a batch.
@@ -26,7 +24,7 @@ PAGE = 400
 
 
 @dataclass(frozen=True)
-class Cursor(Generic[B]):
+class Cursor[B: Batch]:
     """How far one task has come in one session."""
 
     session: SessionLog
@@ -50,10 +48,10 @@ class Cursor(Generic[B]):
 
 
 # Makes the record to commit and the guards that it rests on. It is called anew after a conflict.
-Finish = Callable[[], tuple[B, Sequence[Write]]]
+type Finish[B] = Callable[[], tuple[B, Sequence[Write]]]
 
 
-class Task(ABC, Generic[B]):
+class Task[B: Batch](ABC):
     # The kind of list that it fills, and that list's records.
     kind: str
     record: type[B]

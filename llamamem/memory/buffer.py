@@ -40,7 +40,7 @@ class _Run:
 
 # Chat engines keep one context for a turn. Agents do not, but their steps share a run id.
 _context_key: ContextVar[object] = ContextVar("llamamem_run", default=None)
-_sources: "weakref.WeakSet[MemorySource]" = weakref.WeakSet()
+_sources: weakref.WeakSet[MemorySource] = weakref.WeakSet()
 
 
 @dataclass(eq=False)
@@ -59,7 +59,7 @@ class MemorySource:
         ).hexdigest()
         _sources.add(self)
 
-    def memory(self, log: SessionLog) -> "SessionMemory":
+    def memory(self, log: SessionLog) -> SessionMemory:
         memory = SessionMemory(
             token_limit=self.builder.window.token_limit,
             chat_store=self.store,
@@ -186,7 +186,7 @@ class SessionMemory(ChatMemoryBuffer):
         }
 
     @classmethod
-    def from_dict(cls, data: dict[str, Any], **kwargs: Any) -> "SessionMemory":
+    def from_dict(cls, data: dict[str, Any], **kwargs: Any) -> SessionMemory:
         for source in list(_sources):
             if source.name == data["store"] and not source.logs.ledger.closed:
                 ids = parse_chat_key(source.store.prefix, data["chat_store_key"])

@@ -3,9 +3,11 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from llamamem.memory.prompt import Prompt, Section, choose_summary, fit_section, fit_window
 from llamamem.memory.window import Window, last_turns
+from llamamem.recall.query import RecallQuery
 from llamamem.recall.service import Recall
 from llamamem.records.markup import STATE, SUMMARY
 from llamamem.records.message import Message, total_tokens
@@ -56,7 +58,18 @@ class PromptBuilder:
             newest = len(sent)
         if recalled is None and query is not None:
             window = history[first:]
-            recalled = self.recall.recall(*log.key, query, window, start, _shortened(window, sent))
+            recalled = self.recall.recall(
+                RecallQuery(
+                    owner=log.user_id,
+                    session_id=log.session_id,
+                    question=query,
+                    now=datetime.now(UTC),
+                    token_limit=self.recall.token_limit,
+                    window=window,
+                    window_start=start,
+                    shortened=_shortened(window, sent),
+                )
+            )
         summary = summary if summary_section.text else None
         return Prompt(sent, summary, summary_section, state, recalled or Recalled(), newest)
 

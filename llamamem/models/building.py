@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import os
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 from llama_index.core.base.embeddings.base import BaseEmbedding
@@ -15,7 +15,6 @@ from llamamem.errors import ConfigError
 from llamamem.models.model import Model
 
 OPENAI_URL = "https://api.openai.com/v1"
-M = TypeVar("M", bound=BaseModel)
 
 
 def build_model(config: LLMConfig | None) -> Model:
@@ -54,7 +53,9 @@ def build_embedding(config: EmbeddingConfig) -> BaseEmbedding | None:
     return _instantiate(config, "recall.embedding", BaseEmbedding, {})  # type: ignore[type-abstract]
 
 
-def _instantiate(config: ModelConfig, key: str, base: type[M], settings: dict[str, Any]) -> M:
+def _instantiate[M: BaseModel](
+    config: ModelConfig, key: str, base: type[M], settings: dict[str, Any]
+) -> M:
     model_class = _import_class(config.class_path or "", key, base)
     # These classes ignore what they do not know. A lost URL would send text to the wrong server.
     constructors = [vars(c)["__init__"] for c in model_class.__mro__ if "__init__" in vars(c)]
@@ -81,7 +82,7 @@ def _instantiate(config: ModelConfig, key: str, base: type[M], settings: dict[st
         raise ConfigError(f"{key}: cannot create {model_class.__name__}: {cause}") from None
 
 
-def _import_class(path: str, key: str, base: type[M]) -> type[M]:
+def _import_class[M: BaseModel](path: str, key: str, base: type[M]) -> type[M]:
     module, _, name = path.rpartition(".")
     try:
         found = getattr(importlib.import_module(module), name)

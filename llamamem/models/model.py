@@ -26,7 +26,7 @@ class Model:
         self._secrets = [secret for secret in secrets if len(secret) > 3]
 
     @classmethod
-    def of(cls, llm: LLM) -> "Model":
+    def of(cls, llm: LLM) -> Model:
         api_key = getattr(llm, "api_key", None)
         return cls(lambda: llm, type(llm).__name__, [api_key] if isinstance(api_key, str) else [])
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from llama_index.core.base.embeddings.base import BaseEmbedding
@@ -12,8 +12,6 @@ from llamamem.errors import LlamaMemError, RecallError
 from llamamem.recall.index.contract import Fingerprint
 from llamamem.recall.keywords import KEYWORDS_VERSION
 from llamamem.runtime.threads import in_thread
-
-T = TypeVar("T")
 
 # Within what embedding services accept. Keywords still cover the whole text.
 MAX_CHARS = 4000
@@ -24,7 +22,7 @@ class TooSlow(RecallError):
     """The wait ended, but the work goes on."""
 
 
-def within(seconds: float | None, work: Callable[[], T], what: str) -> T:
+def within[T](seconds: float | None, work: Callable[[], T], what: str) -> T:
     if seconds is None:
         return work()
     outcome = in_thread(work)
@@ -78,7 +76,7 @@ class Embedder(ABC):
             raise RecallError(f"{model} failed: {cause}") from None
         try:
             matrix = np.array(vectors, np.float64).reshape(count, size or -1)
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             matrix = np.empty((0, 0))
         if not matrix.size or len(vectors) != count:
             raise RecallError(f"{model} gave vectors of the wrong size or number")

@@ -204,7 +204,7 @@ class Indexer:
             if texts:
                 vectors = self._embedder.texts(list(texts.values()))
                 keywords = map(document_vector, texts.values())
-                points.add(history.tenant, list(map(Point, texts, vectors, keywords)))
+                points.add(history.tenant, list(map(Point, texts, vectors, keywords, strict=False)))
             counts["passages"] = len(texts)
         with history.lock:
             history.refresh()

@@ -65,4 +65,4 @@ def _as_one_word(term: str) -> str:
 
 def _characters_and_pairs(match: re.Match[str]) -> str:
     run = match[0]
-    return " ".join(["", *run, *map(str.__add__, run, run[1:]), ""])
+    return " ".join(["", *run, *map(str.__add__, run, run[1:], strict=False), ""])

@@ -40,7 +40,7 @@ class LocalEmbedder(Embedder):
     def load(self) -> None:
         self._model()
 
-    def _model(self) -> "TextEmbedding":
+    def _model(self) -> TextEmbedding:
         return _models.get(self.name)
 
     def _embed_texts(self, texts: list[str]) -> Sequence[Any]:
@@ -97,7 +97,7 @@ class _Models:
         self._inherited += self._loaded.values()
         self._loaded, self._lock = {}, threading.Lock()
 
-    def get(self, name: str) -> "TextEmbedding":
+    def get(self, name: str) -> TextEmbedding:
         if model := self._loaded.get(name):
             return model
         with self._lock:
@@ -117,7 +117,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_models.before_fork)
 
 
-def _load(name: str) -> "TextEmbedding":
+def _load(name: str) -> TextEmbedding:
     from fastembed import TextEmbedding
     from fastembed.common.model_description import ModelSource, PoolingType
 

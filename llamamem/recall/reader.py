@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,8 +27,7 @@ log = logging.getLogger("llamamem")
 PAUSE_SECONDS = 20.0
 BACKLOG = "older messages are still being indexed, so recall may have missed some"
 
-T = TypeVar("T")
-Look = Callable[[PassageTable, Search], T]
+type Look[T] = Callable[[PassageTable, Search], T]
 Select = Callable[[PassageTable, Search | None, Rerank | None], Recalled]
 
 
@@ -92,7 +91,7 @@ class Reader:
 
         return self.inspect(history, look, max(limit, SEARCH_DEPTH))
 
-    def inspect(self, history: History, look: Look[T], depth: int = SEARCH_DEPTH) -> T:
+    def inspect[T](self, history: History, look: Look[T], depth: int = SEARCH_DEPTH) -> T:
         def attempt() -> T:
             while True:
                 self._indexer.catch_up(history)

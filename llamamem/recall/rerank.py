@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from llama_index.core.postprocessor.types import BaseNodePostprocessor
 
 
-def reranker(postprocessors: Sequence["BaseNodePostprocessor"]) -> Rerank | None:
+def reranker(postprocessors: Sequence[BaseNodePostprocessor]) -> Rerank | None:
     """Only order and scores are taken from them: what is recalled is always what was stored."""
 
     def rerank(question: str, hits: list[Hit]) -> list[Hit]:

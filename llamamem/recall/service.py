@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,13 +14,13 @@ from llamamem.recall.embedding import LlamaIndexEmbedder
 from llamamem.recall.index.contract import Index, tenant_of
 from llamamem.recall.indexer import Indexer, Progress
 from llamamem.recall.local_model import LocalEmbedder
+from llamamem.recall.query import RecallQuery
 from llamamem.recall.ranking.select import Rerank, select
 from llamamem.recall.ranking.signals import Search
-from llamamem.recall.reader import InWindow, Look, Reader, T
+from llamamem.recall.reader import InWindow, Look, Reader
 from llamamem.recall.rerank import reranker
 from llamamem.recall.table import KINDS, PassageTable
 from llamamem.recall.upkeep import CLOSE_SECONDS, Upkeep
-from llamamem.records.message import Message
 from llamamem.records.prompt import Hit, Kind, Recalled
 from llamamem.runtime.tracing import span
 from llamamem.runtime.worker import Worker
@@ -47,13 +47,14 @@ class Recall:
         folder: Path | None,
         max_facts: int,
         embed_model: BaseEmbedding | None = None,
-        postprocessors: Sequence["BaseNodePostprocessor"] = (),
+        postprocessors: Sequence[BaseNodePostprocessor] = (),
     ) -> None:
         """Opens nothing. With no `folder`, the embedded index is temporary."""
         self._ledger, self._config, self._max_facts = ledger, config, max_facts
         embedder = (
             LlamaIndexEmbedder(embed_model) if embed_model else LocalEmbedder(config.embedding)
         )
+        self.token_limit = config.token_limit
         self._index = _index_for(config, folder)
         # Whether recall is sure to be all work and no waiting for a server.
         self.is_local = config.enabled and not (embed_model or config.url or postprocessors)
@@ -74,19 +75,10 @@ class Recall:
         if self.purge_pending:
             self._upkeep.watch()
 
-    def recall(
-        self,
-        user_id: str,
-        session_id: str,
-        question: str,
-        window: Sequence[Message],
-        window_start: int,
-        shortened: Collection[str] = (),
-    ) -> Recalled:
-        """What to send with `question`. Only a failure of the store raises.
-
-        `shortened` has the ids of messages that the window holds only in part.
-        """
+    def recall(self, query: RecallQuery) -> Recalled:
+        """What to send with the question. Only a failure of the store raises."""
+        user_id, session_id, shortened = query.owner, query.session_id, query.shortened
+        question, window, window_start = query.question, query.window, query.window_start
         if not (self._config.enabled or self._max_facts):
             return Recalled()
 
@@ -98,9 +90,9 @@ class Recall:
                 session_id=session_id,
                 window=window,
                 window_start=window_start,
-                token_limit=self._config.token_limit,
+                token_limit=query.token_limit,
                 max_facts=self._max_facts,
-                now=datetime.now(UTC),
+                now=query.now,
                 rerank=rerank,
                 shortened=shortened,
             )
@@ -146,7 +138,7 @@ class Recall:
             counts["hits"] = len(hits)
         return hits
 
-    def inspect(self, user_id: str, look: Look[T]) -> T:
+    def inspect[T](self, user_id: str, look: Look[T]) -> T:
         """Call `look` with the user's passages and their raw search, once all are indexed."""
         self._check_enabled()
         return self._reader.inspect(self._indexer.history(user_id), look)

@@ -4,7 +4,7 @@ import json
 import secrets
 from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -13,7 +13,6 @@ from llamamem.errors import InputError, StoreError
 MAX_RECORD_BYTES = 20_000_000
 MAX_NESTING = 100
 
-R = TypeVar("R")
 _encoder = msgspec.json.Encoder()
 _decoder: Callable[[Any], msgspec.json.Decoder[Any]] = cache(msgspec.json.Decoder)
 
@@ -28,7 +27,7 @@ def encode(record: object) -> bytes:
     return data
 
 
-def decode(items: Iterable[bytes], kind: type[R]) -> list[R]:
+def decode[R](items: Iterable[bytes], kind: type[R]) -> list[R]:
     try:
         return list(map(_decoder(kind).decode, items))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -55,7 +55,7 @@ def to_timestamp(value: object) -> datetime:
         if isinstance(value, int | float):
             return datetime.fromtimestamp(value, UTC)
         parsed = value if isinstance(value, datetime) else datetime.fromisoformat(str(value))
-    except (ValueError, OverflowError, OSError):
+    except ValueError, OverflowError, OSError:
         raise InputError(f"the timestamp {str(value)[:40]!r} is not an ISO 8601 time") from None
     return parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)
 

@@ -102,7 +102,7 @@ def parsed_arguments(call: Block) -> dict[str, Any] | None:
         return (
             msgspec.json.decode(arguments, type=dict) if isinstance(arguments, str) else arguments
         )
-    except (msgspec.DecodeError, RecursionError):
+    except msgspec.DecodeError, RecursionError:
         return None
 
 

@@ -2,17 +2,13 @@
 
 import threading
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
 
 from cachetools import LRUCache
 
 from llamamem.runtime.forking import restart_after_fork
 
-K = TypeVar("K", bound=Hashable)
-V = TypeVar("V")
 
-
-class Cache(Generic[K, V]):
+class Cache[K: Hashable, V]:
     """Drops the least recently used values once their weights add up to `capacity`."""
 
     def __init__(self, capacity: int, weigh: Callable[[V], int] = lambda _: 1) -> None:

@@ -6,12 +6,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
-from typing import Generic, TypeVar
-
-T = TypeVar("T")
 
 
-class FairPool(Generic[T]):
+class FairPool[T]:
     """With a plain lock or queue, a busy thread takes back what it gave, and the others starve.
 
     Time-outs count from the last success, so that a long queue that moves is no failure.

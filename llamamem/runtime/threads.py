@@ -8,12 +8,9 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from functools import cache
 from queue import SimpleQueue
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
-def in_thread(work: Callable[[], T]) -> Future[T]:
+def in_thread[T](work: Callable[[], T]) -> Future[T]:
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
 
@@ -33,7 +30,7 @@ def in_thread(work: Callable[[], T]) -> Future[T]:
     return outcome
 
 
-def wait_for(awaitable: Awaitable[T], loop: asyncio.AbstractEventLoop | None = None) -> T:
+def wait_for[T](awaitable: Awaitable[T], loop: asyncio.AbstractEventLoop | None = None) -> T:
     """Await on `loop`, or else on one that lasts, so that async clients keep their connections."""
 
     async def run() -> T:

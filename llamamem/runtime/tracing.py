@@ -4,7 +4,6 @@ import inspect
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 from llama_index.core.instrumentation.event_handlers import NullEventHandler
 from llama_index.core.instrumentation.events import BaseEvent
@@ -17,8 +16,6 @@ from llama_index_instrumentation.dispatcher import (
 )
 
 from llamamem.errors import LlamaMemError
-
-F = TypeVar("F", bound=Callable[..., object])
 
 _dispatcher = get_dispatcher("llamamem")
 _NO_ARGUMENTS = inspect.Signature().bind()
@@ -66,7 +63,7 @@ def _is_traced() -> bool:
     return bool(own) or any(type(it) not in (NullSpanHandler, NullEventHandler) for it in handlers)
 
 
-def untraced(method: F) -> F:
+def untraced[F: Callable[..., object]](method: F) -> F:
     """Keep LlamaIndex from wrapping `method` in a span that would record its arguments."""
     setattr(method, DISPATCHER_SPAN_DECORATED_ATTR, True)
     return method

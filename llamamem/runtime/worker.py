@@ -6,12 +6,10 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
 
 from llamamem.errors import LlamaMemError, ModelError
 from llamamem.runtime.forking import restart_after_fork
 
-K = TypeVar("K", bound=Hashable)
 log = logging.getLogger("llamamem")
 
 FIRST_RETRY_SECONDS = 1.0
@@ -25,7 +23,7 @@ def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, LlamaMemError) else type(error).__name__
 
 
-class Worker(Generic[K]):
+class Worker[K: Hashable]:
     """The schedule is only a hint: what is pending is in the store, so dropping it loses nothing.
 
     `job` may return the seconds after which to run it again. If it raises, it is retried with

@@ -4,7 +4,6 @@ import math
 import random
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 from llamamem.errors import LlamaMemError
 from llamamem.runtime.cache import Cache
@@ -19,11 +18,10 @@ from llamamem.stores.names import (
     parse_list_name,
 )
 
-T = TypeVar("T")
 Heads = dict[str, Head]
 
 
-def until_committed(attempt: Callable[[], T]) -> T:
+def until_committed[T](attempt: Callable[[], T]) -> T:
     """Repeat a read-then-commit. Each conflict means that another writer succeeded."""
     pause = 0.0
     while True:

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
@@ -15,8 +15,6 @@ from llamamem.runtime.forking import restart_after_fork
 from llamamem.stores.contract import FORMAT_VERSION, Conflict
 from llamamem.stores.failures import failure, format_error
 from llamamem.stores.sql import Row, Statements, Transaction
-
-T = TypeVar("T")
 
 CONNECTIONS = 8
 # The shortest time-out that libpq accepts for connecting.
@@ -46,10 +44,10 @@ class _Connection(psycopg.Connection[Row]):
     patience = math.inf
     commit_sent = False
 
-    def wait(self, gen: Generator[Any, Any, T], *args: Any, **kwargs: Any) -> T:
+    def wait[T](self, gen: Generator[Any, Any, T], *args: Any, **kwargs: Any) -> T:
         return super().wait(self._until_silent(gen), *args, **kwargs)
 
-    def _until_silent(self, steps: Generator[Any, Any, T]) -> Generator[Any, Any, T]:
+    def _until_silent[T](self, steps: Generator[Any, Any, T]) -> Generator[Any, Any, T]:
         last_heard = time.monotonic()
         try:
             awaited = next(steps)
@@ -105,7 +103,7 @@ class Server:
     def query(self, statement: str, values: Row) -> list[Row]:
         return self._run(lambda db: db.execute(statement, values, binary=True).fetchall())
 
-    def transact(self, user_key: str, work: Callable[[Transaction], T]) -> T:
+    def transact[T](self, user_key: str, work: Callable[[Transaction], T]) -> T:
         def in_transaction(connection: _Connection) -> T:
             transaction = _Transaction(connection, self._prefix + user_key)
             try:
@@ -128,7 +126,7 @@ class Server:
                 connection.close()
             self._pool.give(slot)
 
-    def _run(self, work: Callable[[_Connection], T]) -> T:
+    def _run[T](self, work: Callable[[_Connection], T]) -> T:
         try:
             with self._pool.borrow() as (slot, time_left):
                 if kept := self._connections.pop(slot, None):
@@ -144,7 +142,7 @@ class Server:
             problem = failure(self.location, str(error).partition("\n")[0])
         raise problem
 
-    def _use(
+    def _use[T](
         self, slot: int, connection: _Connection, work: Callable[[_Connection], T], patience: float
     ) -> T:
         connection.patience, connection.commit_sent = patience, False

@@ -50,7 +50,7 @@ class Sessions:
         """Let go of a user's text. Reads would notice its removal in any case."""
         self.tails.drop_where(lambda key: key[0] == user_id)
 
-    def log(self, user_id: str, session_id: str) -> "SessionLog":
+    def log(self, user_id: str, session_id: str) -> SessionLog:
         check_id(user_id, "user_id")
         check_id(session_id, "session_id")
         return SessionLog(self, user_id, session_id)

@@ -12,7 +12,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from hashlib import blake2b
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import msgspec
 
@@ -20,7 +20,6 @@ from llamamem.errors import StoreError
 from llamamem.stores.base import Store
 from llamamem.stores.contract import ABSENT, Head, Read, Slice, Version, Write, new_epoch
 
-T = TypeVar("T")
 Row = tuple[Any, ...]
 
 DIGEST_BYTES = 16
@@ -77,7 +76,7 @@ class Database(Protocol):
     def query(self, statement: str, values: Row) -> list[Row]:
         """Run one statement, which sees the data as of one moment."""
 
-    def transact(self, user_key: str, work: Callable[[Transaction], T]) -> T:
+    def transact[T](self, user_key: str, work: Callable[[Transaction], T]) -> T:
         """Run and commit `work`, with no other writer on this user. It may be run again."""
 
     def close(self) -> None: ...

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import PrivateAttr
 
@@ -17,8 +17,6 @@ from llamamem.runtime.forking import restart_after_fork
 from llamamem.stores import sqlite_format
 from llamamem.stores.failures import failure
 from llamamem.stores.sql import Row, SqlStore, Transaction
-
-T = TypeVar("T")
 
 FILE_NAME = "chat.sqlite3"
 READERS = 8
@@ -32,7 +30,7 @@ class FileStore(SqlStore):
 
     path: str = ".llamamem"
     timeout: float = 5
-    _file: "_Database" = PrivateAttr()
+    _file: _Database = PrivateAttr()
 
     def __init__(
         self, path: str | Path = ".llamamem", timeout: float = 5, prefix: str = "llamamem"
@@ -42,7 +40,7 @@ class FileStore(SqlStore):
         super().__init__(**fields)
         self._file = _Database(folder / FILE_NAME, timeout)
 
-    def _database(self) -> "_Database":
+    def _database(self) -> _Database:
         return self._file
 
     def scrub(self) -> None:
@@ -64,7 +62,7 @@ class _Line:
         # Held while in use. Reentrant, since a signal handler may close the store or fork.
         self.lock = threading.RLock()
 
-    def run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    def run[T](self, work: Callable[[sqlite3.Connection], T]) -> T:
         with self.lock:
             if self._connection is None:
                 self._connection = sqlite_format.connect(self._file)
@@ -113,7 +111,7 @@ class _Database:
         pool = self._writer if self._writer.has_idle else self._readers
         return self._run(pool, lambda db: db.execute(statement, values).fetchall())
 
-    def transact(self, user_key: str, work: Callable[[Transaction], T]) -> T:
+    def transact[T](self, user_key: str, work: Callable[[Transaction], T]) -> T:
         def in_transaction(connection: sqlite3.Connection) -> T:
             with connection:
                 connection.execute("BEGIN IMMEDIATE")
@@ -133,7 +131,7 @@ class _Database:
         for line in self.lines:
             line.close()
 
-    def _run(self, pool: FairPool[_Line], work: Callable[[sqlite3.Connection], T]) -> T:
+    def _run[T](self, pool: FairPool[_Line], work: Callable[[sqlite3.Connection], T]) -> T:
         try:
             with pool.borrow() as (line, time_left):
                 try:
@@ -151,7 +149,7 @@ class _Database:
         raise problem
 
 
-def _when_free(
+def _when_free[T](
     line: _Line, work: Callable[[sqlite3.Connection], T], time_left: Callable[[], float]
 ) -> T:
     while True:

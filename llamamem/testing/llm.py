@@ -114,8 +114,8 @@ class ScriptedLLM(FunctionCallingLLM):
 
     async def astream_chat(
         self, messages: Sequence[ChatMessage], **kwargs: Any
-    ) -> AsyncGenerator[ChatResponse, None]:
-        async def stream() -> AsyncGenerator[ChatResponse, None]:
+    ) -> AsyncGenerator[ChatResponse]:
+        async def stream() -> AsyncGenerator[ChatResponse]:
             for response in self.stream_chat(messages, **kwargs):
                 yield response
 

@@ -16,7 +16,7 @@ pytest.register_assert_rewrite("llamamem.testing.store_contract")
 
 
 @pytest.fixture
-def scripted_llm() -> "ScriptedLLM":
+def scripted_llm() -> ScriptedLLM:
     """The model of `memory_engine`. Give it lines with `say`, and read its `prompts`."""
     from llamamem.testing import ScriptedLLM
 
@@ -24,7 +24,7 @@ def scripted_llm() -> "ScriptedLLM":
 
 
 @pytest.fixture
-def scripted_server() -> "Iterator[ScriptedServer]":
+def scripted_server() -> Iterator[ScriptedServer]:
     from llamamem.testing import ScriptedServer
 
     with ScriptedServer() as server:
@@ -33,8 +33,8 @@ def scripted_server() -> "Iterator[ScriptedServer]":
 
 @pytest.fixture
 def make_memory_engine(
-    scripted_llm: "ScriptedLLM", tmp_path: Path
-) -> "Iterator[Callable[..., Engine]]":
+    scripted_llm: ScriptedLLM, tmp_path: Path
+) -> Iterator[Callable[..., Engine]]:
     """Like `create_engine`, but never on the config's own store, index or models.
 
     The engines of one test share a throwaway file store, so a second one is a restart.
@@ -43,7 +43,7 @@ def make_memory_engine(
     from llamamem.config import load_config
     from llamamem.testing import KeywordEmbedding
 
-    def make(config: "ConfigSource" = None, **objects: Any) -> "Engine":
+    def make(config: ConfigSource = None, **objects: Any) -> Engine:
         defaults: dict[str, Any] = {"llm": scripted_llm, "embed_model": KeywordEmbedding()}
         scratch = load_config(config).with_changes(
             store={"type": "file", "url": None, "path": tmp_path / "llamamem"},
@@ -58,6 +58,6 @@ def make_memory_engine(
 
 
 @pytest.fixture
-def memory_engine(make_memory_engine: "Callable[..., Engine]") -> "Engine":
+def memory_engine(make_memory_engine: Callable[..., Engine]) -> Engine:
     """A throwaway engine with default settings, `scripted_llm` and an offline embedder."""
     return make_memory_engine()

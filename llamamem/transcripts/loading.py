@@ -57,7 +57,7 @@ class Loader:
         names = session_names(conversation)
         return [*names, f"{names[-1]}-{self._count(conversation.file, f'copies of {names[-1]}')}"]
 
-    def _place(self, conversation: Conversation, options: list[str], plan: "_Plan") -> Outcome:
+    def _place(self, conversation: Conversation, options: list[str], plan: _Plan) -> Outcome:
         entries, file = conversation.entries, conversation.file
         has_id = conversation.session_id is not None
         taken = plan.matches(entries, options)

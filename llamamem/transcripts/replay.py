@@ -36,7 +36,7 @@ class ReplayReport(Report):
 
 
 def replay(
-    engine: "Engine",
+    engine: Engine,
     *paths: PathLike,
     distill: bool = False,
     dry_run: bool = False,
@@ -89,7 +89,7 @@ def _batches(found: Iterable[Conversation | Export]) -> Iterator[list[Conversati
 
 
 def _record(
-    engine: "Engine", conversation: Conversation, outcome: Outcome, report: ReplayReport
+    engine: Engine, conversation: Conversation, outcome: Outcome, report: ReplayReport
 ) -> None:
     if outcome.session_id is None:
         report.problem(
@@ -110,7 +110,7 @@ def _record(
         report.distill_tokens += engine.distiller.estimate(outcome.undistilled)
 
 
-def _restore(engine: "Engine", export: Export, report: ReplayReport) -> None:
+def _restore(engine: Engine, export: Export, report: ReplayReport) -> None:
     with report.reporting(export.place):
         if export.user_id is None:
             raise InputError("the export names no user")

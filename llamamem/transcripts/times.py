@@ -30,7 +30,7 @@ class Clock:
             raise InputError(f"--date-order is dmy or mdy, not {date_order!r}")
         try:
             self._zone: tzinfo = ZoneInfo(timezone) if timezone else UTC
-        except (KeyError, ValueError, OSError):
+        except KeyError, ValueError, OSError:
             raise InputError(f"--timezone {timezone!r} is not a name like Europe/Paris") from None
         self._given = {date_order} if date_order else set()
         self._seen: set[str] = set()
@@ -48,7 +48,7 @@ class Clock:
             time = self._parse(value.strip() if isinstance(value, str) else value, place)
             if time is not None:
                 time = (time if time.tzinfo else time.replace(tzinfo=self._zone)).astimezone(UTC)
-        except (ValueError, OverflowError, OSError):
+        except ValueError, OverflowError, OSError:
             shown = str(value)[:40]
             raise InputError(f"the time {shown!r} is unclear; write it as ISO 8601") from None
         return time

@@ -11,17 +11,15 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from scripts.benchmark.report import describe_machine
 from scripts.benchmark.sections import SECTIONS, fetch_embedding_model, run_section
 
-T = TypeVar("T")
-
 QUICK_DIVISOR = 20
 
 
-def in_new_process(work: Callable[..., T], *arguments: object) -> T:
+def in_new_process[T](work: Callable[..., T], *arguments: object) -> T:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(work, *arguments).result()
 

@@ -20,7 +20,7 @@ def balance(session: Session, currency: str) -> str:
     return f"{session.user_id} has 7 {currency}"
 
 
-async def quoted(currency: str, caller: "Session") -> str:
+async def quoted(currency: str, caller: Session) -> str:
     return f"{caller.user_id} has 7 {currency}"
 
 

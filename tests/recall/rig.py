@@ -5,12 +5,14 @@ import re
 import threading
 import time
 import zlib
+from datetime import UTC, datetime
 
 import numpy as np
 from llama_index.core.base.embeddings.base import BaseEmbedding
 from pydantic import Field
 
 from llamamem.config.schema import RecallConfig
+from llamamem.recall.query import RecallQuery
 from llamamem.recall.service import Recall
 from llamamem.records.convert import to_message
 from llamamem.stores.ledger import Ledger
@@ -80,9 +82,13 @@ class Rig:
         log = self.logs.log(user_id, session_id)
         log.rewrite(log.read(-count), [])
 
-    def ask(self, user_id, question, session_id="new", window_start=0):
+    def ask(self, user_id, question, session_id="new", window_start=0, **fields):
         window = self.logs.log(user_id, session_id).read(window_start).messages
-        return self.recall.recall(user_id, session_id, question, window, window_start)
+        fields = {"now": datetime.now(UTC), "token_limit": self.recall.token_limit, **fields}
+        asked = {"owner": user_id, "session_id": session_id, "question": question}
+        return self.recall.recall(
+            RecallQuery(**asked, window=window, window_start=window_start, **fields)
+        )
 
     def find(self, user_id, query, limit=100, **filters):
         return [hit.text for hit in self.recall.search(query, user_id, limit, **filters)]

@@ -43,7 +43,7 @@ class Fingerprint(msgspec.Struct, frozen=True):
     def size(self) -> int:
         return len(self.probe)
 
-    def matches(self, other: "Fingerprint") -> bool:
+    def matches(self, other: Fingerprint) -> bool:
         if (self.name, self.size) != (other.name, other.size):
             return False
         return self == other or bool(np.dot(self.probe, other.probe) >= SAME_MODEL_COSINE)

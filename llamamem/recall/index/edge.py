@@ -62,7 +62,7 @@ class Edge:
         own_idf = q.SearchParams(idf=q.IdfParams(_filter(tenant)))
         return best(query.dense, DENSE), best(q.SparseVector(*query.keywords), KEYWORDS, own_idf)
 
-    def copy_chunk(self, target: "Edge", start: Any) -> Any:
+    def copy_chunk(self, target: Edge, start: Any) -> Any:
         """Copy a few points, from the id `start` on. Returns the next id, or None at the end."""
         request = q.ScrollRequest(start, COPY_CHUNK, with_payload=True, with_vector=True)
         page: tuple[list[Any], Any] = self._shard.scroll(request)

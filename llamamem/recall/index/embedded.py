@@ -35,7 +35,7 @@ class Slot:
         restart_after_fork(self)
 
     @classmethod
-    def take(cls, folder: Path) -> "Slot | None":
+    def take(cls, folder: Path) -> Slot | None:
         slot = cls(folder)
         if lock_descriptor(slot._file.fileno(), blocking=False):
             return slot

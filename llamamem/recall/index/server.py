@@ -212,7 +212,7 @@ class ServerIndex(Index):
                     hnsw_config=models.HnswConfigDiff(m=0, payload_m=16),
                     metadata=msgspec.to_builtins(fingerprint),
                 )
-            except (UnexpectedResponse, ValueError):
+            except UnexpectedResponse, ValueError:
                 if not client.collection_exists(name):  # Else another process was quicker.
                     raise
         return msgspec.convert(client.get_collection(name).config.metadata, Fingerprint)

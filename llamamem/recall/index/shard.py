@@ -46,7 +46,7 @@ class Shard(Points):
         self.fingerprint = Fingerprint("", [])
 
     @classmethod
-    def load(cls, folder: Path) -> "Shard":
+    def load(cls, folder: Path) -> Shard:
         """What an earlier run left. It is not open if that was nothing, or was damaged."""
         shard = cls(folder)
         if (folder / MANIFEST).exists():
@@ -59,7 +59,7 @@ class Shard(Points):
         return shard
 
     @classmethod
-    def create(cls, folder: Path, fingerprint: Fingerprint) -> "Shard":
+    def create(cls, folder: Path, fingerprint: Fingerprint) -> Shard:
         shard = cls(folder)
         shard.fingerprint = fingerprint
         shard._check_space()

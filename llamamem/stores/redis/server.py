@@ -4,7 +4,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any
 
 from redis import RedisCluster
 from redis.client import NEVER_DECODE
@@ -16,8 +16,6 @@ from llamamem.runtime.forking import restart_after_fork
 from llamamem.stores.failures import failure
 from llamamem.stores.redis.scripts import Script
 from llamamem.stores.redis.url import Client, Opener, parse
-
-T = TypeVar("T")
 
 SCAN_STEP = 1000
 
@@ -68,7 +66,7 @@ class Server:
 
         return self._guarded(scan_all)
 
-    def _guarded(self, work: Callable[[Client], T]) -> T:
+    def _guarded[T](self, work: Callable[[Client], T]) -> T:
         try:
             return work(self._client or self._connect())
         except (RedisError, RedisClusterException, OSError) as error:

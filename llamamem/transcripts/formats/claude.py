@@ -37,7 +37,7 @@ def _in_order(messages: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
     """By time. Among messages of one time, each question comes before its answer."""
     try:
         keys = [(to_timestamp(it["created_at"]), it["sender"] != "human") for _, it in messages]
-    except (KeyError, TypeError, ValueError):  # Reported when the message itself is read.
+    except KeyError, TypeError, ValueError:  # Reported when the message itself is read.
         return messages
     alternates = all(is_answer == index % 2 for index, (_, is_answer) in enumerate(keys))
     if alternates and all(first[0] <= second[0] for first, second in pairwise(keys)):

@@ -21,6 +21,6 @@ def translate(message: Json, skipped: Skipped) -> Iterator[Json]:
         given = json.loads(value) if isinstance(value, str) else value
         calls = given if isinstance(given, list) else [given]
         tool_calls = [tool_call(call["name"], call.get("arguments")) for call in calls]
-    except (ValueError, TypeError, KeyError):
+    except ValueError, TypeError, KeyError:
         raise InputError("a function_call's value must be JSON with a `name`") from None
     yield {"role": "assistant", "tool_calls": tool_calls}

@@ -1,0 +1,71 @@
+"""Event loops that last as long as the process, so that async clients keep their connections."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from typing import Any
+
+from llamamem.errors import LlamaMemError
+from llamamem.runtime.forking import restart_after_fork
+from llamamem.runtime.pools import waiting_on_others
+
+
+class LastingLoop:
+    """An event loop on a thread of its own, which starts on first use."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.after_fork()
+        restart_after_fork(self)
+
+    def after_fork(self) -> None:
+        """Forget the parent's loop, whose thread did not come along."""
+        self._lock = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """The running loop."""
+        with self._lock:
+            if self._loop is None:
+                loop = asyncio.new_event_loop()
+                self._thread = threading.Thread(
+                    target=loop.run_forever, name=f"llamamem {self._name}", daemon=True
+                )
+                self._thread.start()
+                self._loop = loop
+            return self._loop
+
+    def start[T](self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        """Begin `work` with the caller's context variables. Cancelling the future cancels it."""
+        return asyncio.run_coroutine_threadsafe(work, self.loop)
+
+    def wait_for[T](self, work: Coroutine[Any, Any, T]) -> T:
+        """Run `work` to its end, from synchronous code. Ctrl-C cancels it."""
+        if self._loop and threading.current_thread() is self._thread:
+            work.close()
+            raise LlamaMemError("this call would block its own event loop; await its async twin")
+        outcome = self.start(work)
+        try:
+            with waiting_on_others():
+                return outcome.result()
+        finally:
+            outcome.cancel()
+
+    async def run[T](self, work: Coroutine[Any, Any, T]) -> T:
+        """Await `work` on this loop, from any loop."""
+        return await run_on(self.loop, work)
+
+
+async def run_on[T](loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
+    """Await `work` on `loop`, from any loop. Cancelling reaches it."""
+    if loop is asyncio.get_running_loop():
+        return await work
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+
+
+# Runs the turns of synchronous callers, and background model calls. Nothing may block it.
+HOME = LastingLoop("loop")
+# Runs the async tools of synchronous callers, so that one that blocks holds up no other turn.
+TOOLS = LastingLoop("tool loop")
