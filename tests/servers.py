@@ -1,4 +1,4 @@
-"""Real Redis and Postgres servers on loopback, as pytest fixtures.
+"""Real Redis, Postgres and PgBouncer servers on loopback, as pytest fixtures.
 
 With LLAMAMEM_NO_SKIPS set, a skipped test fails the run.
 """
@@ -13,6 +13,7 @@ import time
 import uuid
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -22,10 +23,10 @@ PASSWORD = "s3cret-pa55word"
 
 def find_program(name, package):
     debian = sorted(Path("/usr/lib/postgresql").glob(f"*/bin/{name}"))
-    found = shutil.which(name) or (debian and str(debian[-1]))
+    found = shutil.which(name) or shutil.which(name, path="/usr/sbin") or (debian and debian[-1])
     if not found:
         pytest.skip(f"{name} is missing: apt-get install {package}")
-    return found
+    return str(found)
 
 
 def free_port():
@@ -139,6 +140,37 @@ class PostgresServer(Server):
         self.url = f"postgresql://llamamem:{PASSWORD}@127.0.0.1:{self.port}/postgres"
 
 
+class PgBouncer(Server):
+    """In transaction mode. It has few server connections, and hands them out in turn."""
+
+    ready_text = "process up"
+    server_connections = 3
+
+    def __init__(self, postgres_url):
+        program = find_program("pgbouncer", "pgbouncer")
+        super().__init__()
+        if os.geteuid() == 0:  # PgBouncer refuses to run as root.
+            self.user = "nobody"
+            shutil.chown(self.folder, self.user)
+        (self.folder / "users").write_text(f'"llamamem" "{PASSWORD}"\n')
+        settings = [
+            "[databases]",
+            f"postgres = host=127.0.0.1 port={urlsplit(postgres_url).port}",
+            "[pgbouncer]",
+            "listen_addr = 127.0.0.1",
+            f"listen_port = {self.port}",
+            "unix_socket_dir =",
+            "auth_type = plain",
+            "auth_file = users",
+            "pool_mode = transaction",
+            f"default_pool_size = {self.server_connections}",
+            "server_round_robin = 1",
+        ]
+        (self.folder / "pgbouncer.ini").write_text("\n".join(settings) + "\n")
+        self.command = [program, "pgbouncer.ini"]
+        self.url = f"postgresql://llamamem:{PASSWORD}@127.0.0.1:{self.port}/postgres"
+
+
 @pytest.fixture(scope="session")
 def redis_url():
     with RedisServer() as server:
@@ -148,6 +180,12 @@ def redis_url():
 @pytest.fixture(scope="session")
 def postgres_url():
     with PostgresServer() as server:
+        yield server.url
+
+
+@pytest.fixture(scope="session")
+def pgbouncer_url(postgres_url):
+    with PgBouncer(postgres_url) as server:
         yield server.url
 
 

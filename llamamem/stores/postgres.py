@@ -19,14 +19,15 @@ class PostgresStore(SqlStore):
         check_prefix(prefix)
         check_url(url)
         try:
-            from llamamem.stores.postgres_server import Server
+            from llamamem.stores.postgres_database import PostgresDatabase
         except ImportError:
             raise ConfigError(
-                'the Postgres store needs psycopg: pip install "psycopg[binary]"'
+                'the Postgres store needs psycopg: pip install "psycopg[binary,pool]"'
             ) from None
         fields: dict[str, Any] = {"prefix": prefix, "timeout": timeout}
         super().__init__(**fields)
-        self._server = Server(url.strip(), prefix, timeout)  # Secret files end in a newline.
+        # A URL from a secret file ends in a newline.
+        self._server = PostgresDatabase(url.strip(), prefix, timeout)
 
     def _database(self) -> Database:
         return self._server

@@ -19,7 +19,7 @@ def open_store(request, tmp_path):
             return SimpleStore()
         if kind == "file":
             return FileStore(tmp_path / "store")
-        store_class = PostgresStore if kind == "postgres" else RedisStore
+        store_class = PostgresStore if kind in ("postgres", "pgbouncer") else RedisStore
         return store_class(request.getfixturevalue(f"{kind}_url"), prefix=prefix)
 
     with ExitStack() as opened:

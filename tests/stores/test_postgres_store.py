@@ -1,4 +1,6 @@
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import psycopg
 import pytest
@@ -6,6 +8,7 @@ import pytest
 from llamamem.errors import ConfigError
 from llamamem.stores.contract import Read, Write
 from llamamem.stores.postgres import PostgresStore
+from tests.servers import PASSWORD, new_prefix
 from tests.stores.rig import TEXT, append, fails, items
 
 
@@ -21,7 +24,7 @@ def admin(postgres_url):
 
 
 def test_a_missing_driver_says_what_to_install(monkeypatch, postgres_url):
-    monkeypatch.delitem(sys.modules, "llamamem.stores.postgres_server", raising=False)
+    monkeypatch.delitem(sys.modules, "llamamem.stores.postgres_database", raising=False)
     monkeypatch.setitem(sys.modules, "psycopg", None)
     with pytest.raises(ConfigError, match="pip install"):
         PostgresStore(postgres_url)
@@ -78,3 +81,20 @@ def test_reading_a_tail_touches_only_the_tail(store):
     for _ in range(10):
         store.read("u", [Read("a", -2)])
     assert rows_fetched() - before == 20
+
+
+def test_a_server_at_its_connection_limit_serves_calls_in_turn(postgres_url, admin):
+    role = new_prefix()
+    admin.execute(f"CREATE ROLE {role} LOGIN PASSWORD '{PASSWORD}' CONNECTION LIMIT 1")
+    admin.execute(f"GRANT CREATE ON SCHEMA public TO {role}")
+    url = postgres_url.replace("//llamamem:", f"//{role}:")
+    with closing(PostgresStore(url, prefix=role)) as store, ThreadPoolExecutor(12) as threads:
+        list(threads.map(lambda _: append(store), range(120)))
+        assert len(items(store)) == 120
+
+
+def test_writers_take_turns_whatever_the_default_isolation_level(postgres_url):
+    url = f"{postgres_url}?options=-cdefault_transaction_isolation%3Dserializable"
+    with closing(PostgresStore(url, new_prefix())) as store, ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda _: append(store), range(80)))
+        assert len(items(store)) == 80

@@ -60,14 +60,13 @@ def test_a_hung_server_times_out(server, store):
 
 
 def test_a_commit_whose_answer_is_lost_is_not_sent_again(server):
-    marker = TEXT if isinstance(server, RedisServer) else b"COMMIT"
     armed = []
     with (
         answer_lost(server.port, armed) as port,
         connect(server.url.replace(str(server.port), str(port))) as store,
     ):
         append(store, b"first")
-        armed.append(marker)
+        armed.append(TEXT)  # It travels with the commit.
         with fails(store):
             append(store)
         assert append(store, b"last").length == 3

@@ -15,7 +15,9 @@ from tests.servers import find_program
 from tests.stores.rig import FORK, append, children, items, run_children
 
 KILL_TEST = Path(__file__).parents[2] / "scripts" / "kill_test.py"
-shared_stores = pytest.mark.parametrize("kind", ["file", "redis", "redis_cluster", "postgres"])
+shared_stores = pytest.mark.parametrize(
+    "kind", ["file", "redis", "redis_cluster", "postgres", "pgbouncer"]
+)
 
 
 @shared_stores
