@@ -18,14 +18,23 @@ class StoreError(LlamaMemError):
 
 
 class ModelError(LlamaMemError):
-    """No language model is set, or its call failed. `status` is the HTTP status, if any."""
+    """No language model is set, or its call failed.
+
+    `status` is the HTTP status, and `retry_after` the seconds that the provider asks us to wait.
+    """
 
     def __init__(
-        self, summary: str, detail: str = "", status: int | None = None, timed_out: bool = False
+        self,
+        summary: str,
+        detail: str = "",
+        status: int | None = None,
+        timed_out: bool = False,
+        retry_after: float | None = None,
     ) -> None:
         super().__init__(f"{summary}: {detail}" if detail else summary)
         # The provider's detail may quote the prompt, so logs get the summary alone.
         self.summary, self.status, self.timed_out = summary, status, timed_out
+        self.retry_after = retry_after
 
 
 class RecallError(LlamaMemError):

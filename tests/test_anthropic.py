@@ -1,12 +1,12 @@
 """LlamaIndex's Anthropic model, from the config, against a scripted Messages API on loopback."""
 
 import json
-from http.server import BaseHTTPRequestHandler
 
 import pytest
+from aiohttp import web
 
 from llamamem import ModelError, create_engine
-from llamamem.testing import ScriptedServer
+from llamamem.testing.server import LoopbackServer
 from tests.helpers import WAYS, WINDOW_ONLY, calls, result, user
 
 TEXT = {"type": "text", "text": "Done"}
@@ -37,22 +37,20 @@ def claude():
     """The engine, the (block, stop reason) pairs to reply with, and what was asked and paid."""
     replies, requests, paid = [], [], []
 
-    class Messages(BaseHTTPRequestHandler):
-        def do_POST(self):
-            requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+    class Messages(LoopbackServer):
+        async def respond(self, request):
+            requests.append(await request.json())
             (block, reason), streams = replies.pop(0), requests[-1].get("stream")
             message = {"id": "m", "type": "message", "role": "assistant", "content": [block]}
             message |= {"stop_reason": reason, "usage": {"input_tokens": 1, "output_tokens": 1}}
-            self.send_response(200)
-            self.send_header("Content-Type", "text/event-stream" if streams else "application/json")
-            self.end_headers()
-            self.wfile.write((as_stream(message) if streams else json.dumps(message)).encode())
+            if streams:
+                return web.Response(text=as_stream(message), content_type="text/event-stream")
+            return web.json_response(message)
 
     def pay(amount: int) -> None:
         paid.append(amount)
 
-    with ScriptedServer() as server:
-        server.RequestHandlerClass = Messages
+    with Messages() as server:
         llm = {"class": "llama_index.llms.anthropic.Anthropic", "model": "claude-sonnet-4-5"}
         llm |= {"api_key": "key-1", "base_url": server.url, "max_retries": 0}
         config = {**WINDOW_ONLY, "llm": llm, "store": {"type": "simple"}}

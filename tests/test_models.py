@@ -1,11 +1,12 @@
 import traceback
-from http.server import BaseHTTPRequestHandler
 
 import pytest
+from aiohttp import web
 from llama_index.core.storage.chat_store import SimpleChatStore
 
 from llamamem import ConfigError, ModelError, create_engine
 from llamamem.testing import HttpError, ScriptedServer
+from llamamem.testing.server import LoopbackServer
 from tests.helpers import WAYS, WINDOW_ONLY, user
 
 
@@ -31,17 +32,14 @@ def test_the_environment_can_name_the_server(scripted_server, monkeypatch):
 
 
 def test_a_redirect_is_not_followed(scripted_server):
-    class Redirect(BaseHTTPRequestHandler):
-        def do_POST(self):
-            self.rfile.read(int(self.headers["Content-Length"]))
-            self.send_response(307)
-            self.send_header("Location", f"{scripted_server.url}/chat/completions")
-            self.end_headers()
+    class Redirect(LoopbackServer):
+        async def respond(self, request):
+            raise web.HTTPTemporaryRedirect(f"{scripted_server.url}/chat/completions")
 
-    with ScriptedServer() as first, engine_with(base_url=first.url) as engine:
-        first.RequestHandlerClass = Redirect
+    with Redirect() as first, engine_with(base_url=first.url) as engine:
         with pytest.raises(ModelError, match="307"):
             engine.session("a").chat("private")
+        assert engine.users() == []
     assert not scripted_server.prompts
 
 

@@ -10,7 +10,6 @@ from functools import cached_property
 
 from llama_index.core.base.llms.types import ChatMessage
 
-from llamamem.agent.steps import Stepper
 from llamamem.agent.tools import Toolbox
 from llamamem.memory.builder import PromptBuilder
 from llamamem.memory.explanation import Explanation
@@ -39,7 +38,7 @@ class Runner:
         recall_limit: int,
     ) -> None:
         self.toolbox, self.max_tool_steps = toolbox, max_tool_steps
-        self.stepper = Stepper(model, toolbox, system_prompt)
+        self.model = model
         self.turn_index = TurnIndex()
         self._builder, self._system_prompt = builder, system_prompt
         self._limits = {"window": builder.window.token_limit, "recall": recall_limit}

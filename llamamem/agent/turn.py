@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import wait
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from llama_index.core.base.llms.types import ChatMessage, TextBlock
 from llama_index.core.tools import ToolOutput
@@ -12,9 +12,11 @@ from llama_index.core.tools import ToolOutput
 from llamamem.errors import InputError, ModelError
 from llamamem.memory.explanation import Explanation, explain_turn
 from llamamem.memory.repair import results_after
+from llamamem.models import ModelReply
 from llamamem.records.codec import encode
 from llamamem.records.convert import to_message
 from llamamem.records.message import Block, Message, is_reply, total_tokens
+from llamamem.runtime.loops import HOME
 from llamamem.runtime.threads import in_thread
 from llamamem.runtime.tracing import span
 from llamamem.stores.session_log import SessionLog
@@ -110,7 +112,10 @@ class Turn:
                 self._explanation.recalled if self._explanation else None,
                 total_tokens([to_message(message) for message in retry]),
             )
-            step = self._runner.stepper.take(self._explanation.messages + retry, on_delta)
+            ask: Any = partial(self._runner.model.reply, tools=self._runner.toolbox.tools)
+            step: ModelReply = HOME.wait_for(
+                ask(self._explanation.messages + retry, on_delta=on_delta)
+            )
             if not step.retry and not step.message.tool_calls:
                 return step.message
             on_step()

@@ -1,44 +1,46 @@
 """Puts one question to a model, and tells a bad batch (given up) from an outage (raised)."""
 
+import asyncio
 import logging
-import sys
-import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from llama_index.core.llms import ChatMessage, ChatResponse
+from llama_index.core.llms import ChatMessage
 
-from llamamem.distill.replies import BadReply, usage_of
+from llamamem.distill.replies import BadReply
 from llamamem.errors import ModelError
-from llamamem.models import Model
+from llamamem.models import Model, ModelReply
+from llamamem.models.structured import REJECTED
 from llamamem.records.derived import Usage
 from llamamem.records.message import MESSAGE_TOKENS
 from llamamem.records.tokens import count_tokens
+from llamamem.runtime.pools import QUICK
 
 log = logging.getLogger("llamamem")
 
 # The seconds to wait before each try.
 PAUSES = (0.0, 0.1, 0.4)
-# The server understood the request and will not take it.
-_REJECTED = (400, 413, 415, 422)
-# What servers that lack structured output answer to a request for it.
-_UNSUPPORTED = (*_REJECTED, 500, 501)
 
 
 @dataclass(frozen=True)
 class Question:
+    """What a model is told to do, the text to do it on, and the JSON schema of its reply."""
+
     instructions: str
     material: str
     schema: dict[str, Any]
 
     @property
     def tokens(self) -> int:
+        """The size of the prompt."""
         return count_tokens(self.instructions) + count_tokens(self.material) + 2 * MESSAGE_TOKENS
 
 
 @dataclass(frozen=True)
 class Answer[T]:
+    """What was read from a reply, or else why none could be used; and what all tries cost."""
+
     value: T | None = None
     usage: Usage = Usage()  # noqa: RUF009  It is frozen.
     failure: str | None = None
@@ -55,25 +57,30 @@ def object_schema(**properties: dict[str, Any]) -> dict[str, Any]:
 
 
 class Asker:
+    """Asks one model for the JSON behind summaries and facts."""
+
     def __init__(self, model: Model) -> None:
         self.model = model
-        # Whether the server takes a JSON schema. None until a call has shown it.
-        self._takes_schema: bool | None = None
 
-    def ask[T](
-        self, question: Question, read: Callable[[ChatResponse], T], wanted: Callable[[], bool]
+    async def ask[T](
+        self,
+        question: Question,
+        read: Callable[[ModelReply], T],
+        wanted: Callable[[], Awaitable[bool]],
     ) -> Answer[T]:
-        """Try until `read` accepts a reply, the tries run out, or it is no longer `wanted`."""
+        """Try until `read` accepts a reply, the tries run out, or it is no longer `wanted`.
+
+        `read` runs on a thread. An outage raises `ModelError`. Cancelling closes the request.
+        """
         usage, failure, note = Usage(), None, ""
         for pause in PAUSES:
-            time.sleep(pause)
-            if failure and not wanted():
+            await asyncio.sleep(pause)
+            if failure and not await wanted():
                 break
-            asked = Question(question.instructions + note, question.material, question.schema)
             try:
-                response = self._send(asked)
-                usage += usage_of(response, asked.tokens)
-                return Answer(read(response), usage)
+                reply = await self._send(question, note)
+                usage += Usage(1, reply.usage.prompt_tokens, reply.usage.completion_tokens)
+                return Answer(await QUICK.run(read, reply), usage)
             except BadReply as error:
                 failure = str(error)
                 # At temperature 0, the same prompt would only bring the same reply.
@@ -81,44 +88,19 @@ class Asker:
                 log.info("a reply was not used: %s", failure)
         return Answer(None, usage, failure)
 
-    def _send(self, question: Question) -> ChatResponse:
-        messages = [
-            ChatMessage(role="system", content=question.instructions),
-            ChatMessage(role="user", content=question.material),
-        ]
+    async def _send(self, question: Question, note: str) -> ModelReply:
+        messages = _prompt(question.instructions + note, question.material)
         try:
-            return self._chat_in_shape(messages, question.schema)
+            return await self.model.reply(messages, schema=question.schema)
         except ModelError as error:
-            if error.status not in _REJECTED and not error.timed_out:
+            if error.status not in REJECTED and not error.timed_out:
                 raise
             # In an outage this fails too, as it does where a bad key is answered with 400.
-            self._chat([ChatMessage(role="system", content="Say OK."), ChatMessage("OK?")])
+            await self.model.reply(_prompt("Say OK.", "OK?"))
             if error.timed_out:  # Some batches send a small model into a loop that never ends.
                 raise BadReply("the reply took longer than llm.timeout") from None
             raise BadReply(f"the server rejected the batch with HTTP {error.status}") from None
 
-    def _chat_in_shape(self, messages: list[ChatMessage], schema: dict[str, Any]) -> ChatResponse:
-        if self._takes_schema is not False and self._speaks_openai():
-            spec = {"name": "result", "strict": True, "schema": schema}
-            try:
-                response = self._chat(
-                    messages, response_format={"type": "json_schema", "json_schema": spec}
-                )
-            except ModelError as error:
-                if self._takes_schema or error.status not in _UNSUPPORTED:
-                    raise
-            else:
-                self._takes_schema = True
-                return response
-        response = self._chat(messages)
-        self._takes_schema = False
-        return response
 
-    def _speaks_openai(self) -> bool:
-        llm = self.model.llm
-        module = sys.modules.get("llama_index.llms.openai")  # Slow to import for nothing.
-        return module is not None and isinstance(llm, module.OpenAI)
-
-    def _chat(self, messages: list[ChatMessage], **options: Any) -> ChatResponse:
-        with self.model.calling():
-            return self.model.llm.chat(messages, **options)
+def _prompt(instructions: str, material: str) -> list[ChatMessage]:
+    return [ChatMessage(role="system", content=instructions), ChatMessage(material)]

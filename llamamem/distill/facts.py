@@ -20,6 +20,8 @@ from llamamem.records.codec import new_id
 from llamamem.records.derived import Fact, FactBatch, Usage, digest, removal_marks
 from llamamem.records.message import Message
 from llamamem.records.tokens import count_tokens
+from llamamem.runtime.loops import HOME
+from llamamem.runtime.pools import QUICK
 from llamamem.stores.contract import Write
 from llamamem.stores.names import FACT_EDITS, FACTS
 
@@ -136,7 +138,11 @@ class Facts(Task[FactBatch]):
         self, utterances: Sequence[Utterance], known: str, wanted: Callable[[], bool]
     ) -> Findings:
         question = self._question(utterances, known)
-        answer = self.asker.ask(question, lambda reply: read_reply(reply, Claims), wanted)
+        answer = HOME.wait_for(
+            self.asker.ask(
+                question, lambda reply: read_reply(reply, Claims), lambda: QUICK.run(wanted)
+            )
+        )
         claims = answer.value.facts if answer.value else []
         statements = [held for claim in claims if (held := verify(claim, utterances, known))]
         statements.sort(key=lambda statement: (statement.fact.position, statement.start))

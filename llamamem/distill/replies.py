@@ -2,22 +2,17 @@
 
 import json
 import re
-from typing import Any
 
 import msgspec
-from llama_index.core.llms import ChatResponse
 
 from llamamem.errors import InputError
+from llamamem.models import ModelReply
 from llamamem.records.codec import storable_json
-from llamamem.records.derived import Usage
-from llamamem.records.tokens import count_tokens
 
 MAX_REPLY_CHARS = 200_000
 _MAX_OBJECTS = 200
 # Some chat templates open the tag themselves, so that only its end is in the reply.
 _THINKING = re.compile(r"\A(?:\s*<think>.*?(?:</think>|\Z)|.*?</think>\n)", re.DOTALL)
-_CUT = ("length", "max_tokens")
-_REFUSED = ("content_filter", "refusal", "safety")
 
 
 class BadReply(Exception):
@@ -28,14 +23,13 @@ class BadReply(Exception):
         self.hint = hint
 
 
-def read_reply[T](response: ChatResponse, shape: type[T]) -> T:
-    choice = (_field(response.raw, "choices") or [response.raw])[0]
-    ending = _field(choice, "finish_reason", "stop_reason", "done_reason")
-    if ending in _CUT:
-        raise BadReply("the reply was cut off", "Be briefer.")
-    if ending in _REFUSED or _field(_field(choice, "message"), "refusal"):
+def read_reply[T](reply: ModelReply, shape: type[T]) -> T:
+    """The JSON in a whole reply. Raises `BadReply` if it was refused, cut or of another shape."""
+    if reply.refused:
         raise BadReply("the model refused")
-    return parse(response.message.content or "", shape)
+    if reply.message.cut:
+        raise BadReply("the reply was cut off", "Be briefer.")
+    return parse(reply.message.text, shape)
 
 
 def parse[T](reply: str, shape: type[T]) -> T:
@@ -59,17 +53,3 @@ def parse[T](reply: str, shape: type[T]) -> T:
     if found is None:
         raise BadReply("the reply was not the JSON asked for")
     return found
-
-
-def usage_of(response: ChatResponse, prompt_tokens: int) -> Usage:
-    """The server's count where it gave one, and else ours."""
-    usage = _field(response.raw, "usage")
-    sent = _field(usage, "prompt_tokens", "input_tokens")
-    received = _field(usage, "completion_tokens", "output_tokens")
-    return Usage(1, sent or prompt_tokens, received or count_tokens(response.message.content or ""))
-
-
-def _field(holder: object, *names: str) -> Any:
-    """Each provider's raw response is a dict or an object, with its own names."""
-    get = holder.get if isinstance(holder, dict) else lambda name: getattr(holder, name, None)
-    return next(filter(None, map(get, names)), None)

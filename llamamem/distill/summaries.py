@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import msgspec
-from llama_index.core.llms import ChatResponse
 
 from llamamem.config.schema import SummariesConfig
 from llamamem.distill.asking import Answer, Question, object_schema
@@ -15,11 +14,13 @@ from llamamem.distill.task import PAGE, Cursor, Finish, Task
 from llamamem.distill.transcript import dated, quoted, shorten, speaker
 from llamamem.distill.wording import stems
 from llamamem.memory.window import Window
-from llamamem.models import Model
+from llamamem.models import Model, ModelReply
 from llamamem.records.codec import new_id
 from llamamem.records.derived import Summary
 from llamamem.records.message import Message, arguments_text
 from llamamem.records.tokens import first_tokens
+from llamamem.runtime.loops import HOME
+from llamamem.runtime.pools import QUICK
 from llamamem.stores.names import SUMMARIES
 
 INSTRUCTIONS = """\
@@ -91,7 +92,11 @@ class Summaries(Task[Summary]):
         answer: Answer[Notes] = Answer()
         if said := self._said([message for message in batch if message.distill]):
             question = self._question(said, rolling)
-            answer = self.asker.ask(question, partial(self._checked, said, rolling), wanted)
+            answer = HOME.wait_for(
+                self.asker.ask(
+                    question, partial(self._checked, said, rolling), lambda: QUICK.run(wanted)
+                )
+            )
         notes = answer.value
         record = Summary(
             id=new_id(),
@@ -142,7 +147,7 @@ class Summaries(Task[Summary]):
         earlier = f"Earlier notes: {quoted(rolling)}\n\n" if rolling else ""
         return Question(self._instructions, f"{earlier}New messages:\n{lines}", _SCHEMA)
 
-    def _checked(self, said: Said, rolling: str, reply: ChatResponse) -> Notes:
+    def _checked(self, said: Said, rolling: str, reply: ModelReply) -> Notes:
         notes = read_reply(reply, Notes)
         source = "\n".join([rolling, *(f"{message.name or ''}: {text}" for message, text in said)])
         ours = stems(self._instructions) - stems(source)

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from llamamem.testing.embedding import KeywordEmbedding
     from llamamem.testing.llm import ScriptedLLM, SentPrompt
-    from llamamem.testing.script import Call, Cut, call
+    from llamamem.testing.script import Billed, Call, Cut, call
     from llamamem.testing.server import HttpError, ScriptedServer
 
 __all__ = [
+    "Billed",
     "Call",
     "Cut",
     "HttpError",
@@ -22,6 +23,7 @@ __all__ = [
 
 # pytest imports this package in every run, also in those that never use it.
 _LAZY = {
+    "Billed": "script",
     "Call": "script",
     "Cut": "script",
     "HttpError": "server",

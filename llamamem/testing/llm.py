@@ -10,6 +10,7 @@ from llama_index.core.base.llms.types import (
     ChatResponseGen,
     CompletionResponse,
     LLMMetadata,
+    TextBlock,
     ToolCallBlock,
 )
 from llama_index.core.llms.function_calling import FunctionCallingLLM
@@ -19,10 +20,11 @@ from pydantic import PrivateAttr
 
 from llamamem.records.convert import to_message
 from llamamem.records.message import total_tokens
+from llamamem.runtime.pools import SLOW
 from llamamem.testing.script import (
     DEFAULT_BACKGROUND_REPLY,
     DEFAULT_REPLY,
-    Cut,
+    PlayedLine,
     Script,
     Scripted,
     pieces,
@@ -38,6 +40,7 @@ class SentPrompt:
 
     @property
     def text(self) -> str:
+        """The text of all the messages."""
         return "\n".join(message.content or "" for message in self.messages)
 
     @property
@@ -50,8 +53,9 @@ class SentPrompt:
 
 
 class ScriptedLLM(FunctionCallingLLM):
-    """A reply is a string, `call(...)`, a list of calls, `Cut(...)`, an exception to raise, or a
-    function from the `SentPrompt` to one of those. `background` answers for summaries and facts.
+    """A reply is a string, `call(...)`, a list of calls, `Cut(...)`, a pydantic object or dict
+    to give as JSON, `Billed(...)`, an exception to raise, or a function (plain or async) from the
+    `SentPrompt` to one of those. `background` answers for summaries and facts.
     """
 
     function_calling: bool = True
@@ -73,14 +77,17 @@ class ScriptedLLM(FunctionCallingLLM):
 
     @property
     def prompts(self) -> list[SentPrompt]:
+        """What turns have sent, in order."""
         return self._script.prompts
 
     @property
     def background_prompts(self) -> list[SentPrompt]:
+        """What was sent for summaries and facts, in order."""
         return self._script.background_prompts
 
     @property
     def metadata(self) -> LLMMetadata:
+        """What LlamaIndex asks of every model."""
         return LLMMetadata(
             context_window=128_000,
             is_chat_model=True,
@@ -88,58 +95,62 @@ class ScriptedLLM(FunctionCallingLLM):
             model_name="scripted",
         )
 
-    def stream_chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponseGen:
-        prompt = SentPrompt(list(messages), kwargs.get("tools", ()))
-        line = self._script.answer(prompt, messages[0].role.value, messages[0].content or "")
-        if isinstance(line, list):
-            blocks = [
-                ToolCallBlock(tool_call_id=call.id, tool_name=call.name, tool_kwargs=call.arguments)
-                for call in line
-            ]
-            yield ChatResponse(message=ChatMessage(role="assistant", blocks=blocks), delta="")
-            return
-        said = ""
-        for delta in pieces(line.text if isinstance(line, Cut) else line) or [""]:
-            said += delta
-            yield ChatResponse(message=ChatMessage(role="assistant", content=said), delta=delta)
-        if isinstance(line, Cut):
-            raise ConnectionError("the scripted connection broke")
-
     def chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponse:
+        """The next reply."""
         *_, whole = self.stream_chat(messages, **kwargs)
         return whole
 
+    def stream_chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponseGen:
+        """The next reply, a word at a time."""
+        yield from _chunks(self._script.answer(*_asked(messages, kwargs)))
+
     async def achat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponse:
-        return self.chat(messages, **kwargs)
+        """The next reply."""
+        if self._overrides("chat") or self._overrides("stream_chat"):
+            return await SLOW.run(self.chat, messages, **kwargs)
+        return _whole(await self._script.aanswer(*_asked(messages, kwargs)))
 
     async def astream_chat(
         self, messages: Sequence[ChatMessage], **kwargs: Any
     ) -> AsyncGenerator[ChatResponse]:
+        """The next reply, a word at a time."""
+
         async def stream() -> AsyncGenerator[ChatResponse]:
-            for response in self.stream_chat(messages, **kwargs):
-                yield response
+            if self._overrides("stream_chat"):
+                chunks = self.stream_chat(messages, **kwargs)
+                while chunk := await SLOW.run(next, chunks, None):
+                    yield chunk
+            else:
+                for chunk in _chunks(await self._script.aanswer(*_asked(messages, kwargs))):
+                    yield chunk
 
         return stream()
 
     def complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> CompletionResponse:
+        """The next reply, as a completion."""
         return CompletionResponse(text=self.chat([ChatMessage(prompt)]).message.content or "")
 
     async def acomplete(
         self, prompt: str, formatted: bool = False, **kwargs: Any
     ) -> CompletionResponse:
-        return self.complete(prompt)
+        """The next reply, as a completion."""
+        response = await self.achat([ChatMessage(prompt)])
+        return CompletionResponse(text=response.message.content or "")
 
     def stream_complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> NoReturn:
+        """Not supported."""
         raise NotImplementedError("ScriptedLLM is a chat model: use stream_chat")
 
     async def astream_complete(
         self, prompt: str, formatted: bool = False, **kwargs: Any
     ) -> NoReturn:
+        """Not supported."""
         self.stream_complete(prompt)
 
     def get_tool_calls_from_response(
         self, response: ChatResponse, error_on_no_tool_call: bool = True, **kwargs: Any
     ) -> list[ToolSelection]:
+        """The calls in `response`, for LlamaIndex's agents."""
         return [
             ToolSelection(
                 tool_id=call["tool_call_id"],
@@ -148,6 +159,10 @@ class ScriptedLLM(FunctionCallingLLM):
             )
             for call in to_message(response.message).tool_calls
         ]
+
+    def _overrides(self, method: str) -> bool:
+        """A subclass that replaces a sync method expects the async ones to follow it."""
+        return getattr(type(self), method) is not getattr(ScriptedLLM, method)
 
     def _prepare_chat_with_tools(
         self,
@@ -159,3 +174,32 @@ class ScriptedLLM(FunctionCallingLLM):
     ) -> dict[str, Any]:
         asked = ChatMessage(user_msg) if isinstance(user_msg, str) else user_msg
         return {"messages": [*(chat_history or ()), *filter(None, [asked])], "tools": tools}
+
+
+def _asked(messages: Sequence[ChatMessage], options: dict[str, Any]) -> tuple[SentPrompt, str, str]:
+    prompt = SentPrompt(list(messages), options.get("tools", ()))
+    return prompt, messages[0].role.value, messages[0].content or ""
+
+
+def _whole(line: PlayedLine) -> ChatResponse:
+    if line.breaks:
+        raise ConnectionError("the scripted connection broke")
+    return _response(line, line.text, None)
+
+
+def _chunks(line: PlayedLine) -> ChatResponseGen:
+    said = ""
+    for delta in pieces(line.text) or [""]:
+        said += delta
+        yield _response(line, said, delta)
+    if line.breaks:
+        raise ConnectionError("the scripted connection broke")
+
+
+def _response(line: PlayedLine, text: str, delta: str | None) -> ChatResponse:
+    calls = [
+        ToolCallBlock(tool_call_id=call.id, tool_name=call.name, tool_kwargs=call.arguments)
+        for call in line.calls
+    ]
+    message = ChatMessage(role="assistant", blocks=calls or [TextBlock(text=text)])
+    return ChatResponse(message=message, delta=delta, raw=line.usage and {"usage": line.usage})

@@ -1,16 +1,17 @@
 """A scripted OpenAI-compatible server on loopback, for testing whole processes."""
 
 import json
-import threading
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from collections.abc import Iterator
 from typing import Any, Self
 
+from aiohttp import web
+
+from llamamem.runtime.loops import LastingLoop
 from llamamem.testing.script import (
     DEFAULT_BACKGROUND_REPLY,
     DEFAULT_REPLY,
     Call,
-    Cut,
+    PlayedLine,
     Script,
     Scripted,
     pieces,
@@ -18,39 +19,38 @@ from llamamem.testing.script import (
 
 Json = dict[str, Any]
 
+_SERVERS = LastingLoop("scripted servers")
+
 
 class HttpError(Exception):
-    """A scripted reply that is an error status."""
-
-    def __init__(self, status_code: int, message: str = "a scripted failure") -> None:
-        super().__init__(message)
-        self.status_code = status_code
-
-
-class ScriptedServer(ThreadingHTTPServer):
-    """Takes the same replies as `ScriptedLLM`. Its prompts are the requests' JSON bodies."""
-
-    request_queue_size = 1024
+    """A scripted reply that is an error status. `retry_after` is that header's seconds."""
 
     def __init__(
         self,
-        *replies: Scripted,
-        default: Scripted = DEFAULT_REPLY,
-        background: Scripted = DEFAULT_BACKGROUND_REPLY,
+        status_code: int,
+        message: str = "a scripted failure",
+        retry_after: float | None = None,
     ) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.script = Script(replies, default, background)
-        self.prompts: list[Json] = self.script.prompts
-        self.background_prompts: list[Json] = self.script.background_prompts
-        self.url = f"http://127.0.0.1:{self.server_port}/v1"
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+        super().__init__(message)
+        self.status_code = status_code
+        self.headers = {} if retry_after is None else {"retry-after": str(retry_after)}
 
-    def say(self, *replies: Scripted) -> None:
-        self.script.replies.extend(replies)
+
+class LoopbackServer:
+    """An HTTP server on a free port. It holds thousands of requests without a thread for each."""
+
+    def __init__(self) -> None:
+        self._runner = _SERVERS.wait_for(self._start())
+        self.server_port: int = self._runner.addresses[0][1]
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+
+    async def respond(self, request: web.BaseRequest) -> web.StreamResponse:
+        """Answer one request. It is cancelled if the client leaves."""
+        raise NotImplementedError
 
     def close(self) -> None:
-        self.shutdown()
-        self.server_close()
+        """Stop serving, and drop open connections."""
+        _SERVERS.wait_for(self._runner.cleanup())
 
     def __enter__(self) -> Self:
         return self
@@ -58,64 +58,85 @@ class ScriptedServer(ThreadingHTTPServer):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    async def _start(self) -> web.ServerRunner:
+        server = web.Server(self.respond, handler_cancellation=True, access_log=None)
+        runner = web.ServerRunner(server, shutdown_timeout=0.01)
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", 0, backlog=4096).start()
+        return runner
 
-class _Handler(BaseHTTPRequestHandler):
-    server: ScriptedServer
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
 
-    def handle(self) -> None:
-        with suppress(ConnectionError):  # The client left, as one that abandons a stream does.
-            super().handle()
+class ScriptedServer(LoopbackServer):
+    """Takes the same replies as `ScriptedLLM`. Its prompts are the requests' JSON bodies."""
 
-    def log_message(self, format: str, *args: Any) -> None:
-        """Tests should not print a line for each request."""
+    def __init__(
+        self,
+        *replies: Scripted,
+        default: Scripted = DEFAULT_REPLY,
+        background: Scripted = DEFAULT_BACKGROUND_REPLY,
+    ) -> None:
+        self.script = Script(replies, default, background)
+        self.prompts: list[Json] = self.script.prompts
+        self.background_prompts: list[Json] = self.script.background_prompts
+        super().__init__()
 
-    def do_POST(self) -> None:
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        first = request["messages"][0]
+    def say(self, *replies: Scripted) -> None:
+        """Add replies to the end of the script."""
+        self.script.replies.extend(replies)
+
+    async def respond(self, request: web.BaseRequest) -> web.StreamResponse:
+        """Play the script's next line as a Chat Completions response."""
+        asked = json.loads(await request.content.read())
+        first = asked["messages"][0]
         try:
-            line = self.server.script.answer(request, first["role"], str(first["content"]))
+            line = await self.script.aanswer(asked, first["role"], str(first["content"]))
         except HttpError as error:
-            self._send(error.status_code, json.dumps({"error": {"message": str(error)}}))
-            return
-        reason = "tool_calls" if isinstance(line, list) else "stop"
-        if not request.get("stream"):
-            choice = {"message": _whole(line), "finish_reason": reason}
-            self._send(200, _completion("chat.completion", choice), isinstance(line, Cut))
-            return
-        choices: list[Json] = [{"delta": delta, "finish_reason": None} for delta in _deltas(line)]
-        choices += [] if isinstance(line, Cut) else [{"delta": {}, "finish_reason": reason}]
-        events = [_completion("chat.completion.chunk", choice) for choice in choices]
-        events += [] if isinstance(line, Cut) else ["[DONE]"]
-        self._send(200, "".join(f"data: {event}\n\n" for event in events), isinstance(line, Cut))
-
-    def _send(self, status: int, text: str, breaks: bool = False) -> None:
-        body = text.encode()
-        self.send_response(status)
-        is_stream = text.startswith("data:")
-        self.send_header("Content-Type", "text/event-stream" if is_stream else "application/json")
-        self.send_header("Content-Length", str(len(body) + breaks))
-        self.end_headers()
-        self.wfile.write(body)
-        self.close_connection = self.close_connection or breaks
+            problem = {"error": {"message": str(error)}}
+            return web.json_response(problem, status=error.status_code, headers=error.headers)
+        if asked.get("stream"):
+            events = _events(line, asked.get("stream_options", {}).get("include_usage", False))
+            kind, body = "text/event-stream", "".join(f"data: {event}\n\n" for event in events)
+        else:
+            kind, body = "application/json", _whole(line)
+        if not line.breaks:
+            return web.Response(text=body, content_type=kind)
+        response = web.StreamResponse(headers={"Content-Type": kind})
+        response.content_length = len(body) + 1  # The client waits for a byte that never comes.
+        response.force_close()
+        await response.prepare(request)
+        await response.write(body.encode())
+        return response
 
 
-def _completion(kind: str, choice: Json) -> str:
-    choices = [{"index": 0, **choice}]
-    return json.dumps({"id": "1", "object": kind, "created": 0, "model": "", "choices": choices})
+def _whole(line: PlayedLine) -> str:
+    message: Json = {"role": "assistant", "content": line.text}
+    if line.calls:
+        message |= {"content": None, "tool_calls": [_call(call) for call in line.calls]}
+    choice = {"message": message, "finish_reason": _reason(line)}
+    return _completion("chat.completion", [choice], line.usage)
 
 
-def _whole(line: str | list[Call] | Cut) -> Json:
-    if isinstance(line, list):
-        return {"role": "assistant", "content": None, "tool_calls": list(map(_call, line))}
-    return {"role": "assistant", "content": line.text if isinstance(line, Cut) else line}
+def _events(line: PlayedLine, with_usage: bool) -> Iterator[str]:
+    kind = "chat.completion.chunk"
+    deltas: list[Json] = [{"role": "assistant", "content": text} for text in pieces(line.text)]
+    deltas += [{"tool_calls": [{"index": i, **_call(call)}]} for i, call in enumerate(line.calls)]
+    for delta in deltas:
+        yield _completion(kind, [{"delta": delta, "finish_reason": None}])
+    if not line.breaks:
+        yield _completion(kind, [{"delta": {}, "finish_reason": _reason(line)}])
+        if with_usage and line.usage:
+            yield _completion(kind, [], line.usage)
+        yield "[DONE]"
 
 
-def _deltas(line: str | list[Call] | Cut) -> list[Json]:
-    if isinstance(line, list):
-        return [{"tool_calls": [{"index": i, **_call(call)}]} for i, call in enumerate(line)]
-    return [{"role": "assistant", "content": text} for text in pieces(_whole(line)["content"])]
+def _reason(line: PlayedLine) -> str:
+    return "tool_calls" if line.calls else "stop"
+
+
+def _completion(kind: str, choices: list[Json], usage: Json | None = None) -> str:
+    choices = [{"index": 0, **choice} for choice in choices]
+    head = {"id": "1", "object": kind, "created": 0, "model": ""}
+    return json.dumps({**head, "choices": choices, "usage": usage})
 
 
 def _call(call: Call) -> Json:

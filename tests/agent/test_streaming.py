@@ -8,7 +8,6 @@ from llama_index.core.llms import MockLLM
 
 from llamamem import ModelError, create_engine
 from llamamem.testing import Cut, ScriptedLLM, call
-from llamamem.testing import server as server_module
 from tests.helpers import WAYS, WINDOW_ONLY, roles, texts
 from tests.servers import wait_until
 
@@ -49,17 +48,6 @@ def test_a_broken_stream_is_marked_as_cut(engine, scripted_server, way):
         WAYS[way](engine.session("a"), "Hi")
     assert_cut_and_usable(engine.session("a"), "You have")
     assert scripted_server.prompts[-1]["messages"][2]["content"] == "You have [cut off]"
-
-
-def test_a_stream_that_ends_without_a_reason_is_marked_as_cut(engine, scripted_server, monkeypatch):
-    send = server_module._Handler._send
-    monkeypatch.setattr(
-        server_module._Handler, "_send", lambda s, code, text, _: send(s, code, text)
-    )
-    scripted_server.say(Cut("You have"))
-    reply = engine.session("a").stream_chat("Hi")
-    assert ("".join(reply.response_gen), reply.cut) == ("You have", True)
-    assert_cut_and_usable(engine.session("a"), "You have")
 
 
 @pytest.mark.parametrize("how", ["break", "aclose", "cancel", "drop", "close engine"])

@@ -1,0 +1,138 @@
+"""One call to any LlamaIndex model, whole or streamed, made where it blocks no event loop."""
+
+import dis
+import inspect
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
+
+from llama_index.core.base.llms.types import ChatMessage, ChatResponse, TextBlock
+from llama_index.core.llms import LLM, CustomLLM
+from llama_index.core.tools import BaseTool
+
+from llamamem.models.outcome import Outcome, ProviderError
+from llamamem.models.reply import OnDelta
+from llamamem.runtime.loops import HOME
+from llamamem.runtime.pools import SLOW
+
+
+class ModelCall:
+    """Sends one prompt and gathers the response. `outcome` then says how it ended."""
+
+    def __init__(
+        self,
+        llm: LLM,
+        messages: list[ChatMessage],
+        tools: Sequence[BaseTool],
+        options: dict[str, Any],
+        on_delta: OnDelta | None,
+    ) -> None:
+        self._llm, self._messages, self._tools = llm, messages, tools
+        self._options, self._on_delta = options, on_delta
+        self._last: ChatResponse | None = None
+        self._deltas: list[str] = []
+        self._is_abandoned = False
+        self.outcome = Outcome()
+
+    async def send(self) -> ChatResponse:
+        """The whole response. Cancelling closes the request, or ends a sync model's stream."""
+        kind = type(self._llm)
+        ways: list[Callable[[], Coroutine[Any, Any, ChatResponse]]]
+        ways = [] if _only_wraps_sync(kind) else [self._ask_async]
+        ways.append(partial(SLOW.run, self._ask_sync))
+        if self._on_delta:
+            ways.insert(0, partial(SLOW.run, self._stream_sync))
+            if not _only_wraps_sync(kind) and kind.astream_chat is not CustomLLM.astream_chat:
+                ways.insert(0, self._stream_async)
+        try:
+            for way in ways[:-1]:
+                with suppress(NotImplementedError):  # A model need not have all four methods.
+                    return await (HOME.run(way()) if _is_integration(kind) else way())
+            return await ways[-1]()
+        finally:
+            self._is_abandoned = True
+
+    async def _ask_async(self) -> ChatResponse:
+        return self._whole(await self._call("achat"))
+
+    def _ask_sync(self) -> ChatResponse:
+        return self._whole(self._call("chat"))
+
+    async def _stream_async(self) -> ChatResponse:
+        stream = await self._call("astream_chat")
+        try:
+            async for chunk in stream:
+                self._read_chunk(chunk)
+        finally:
+            if isinstance(stream, AsyncGenerator):
+                await stream.aclose()
+        return self._streamed()
+
+    def _stream_sync(self) -> ChatResponse:
+        stream = self._call("stream_chat")
+        for chunk in stream:
+            if self._is_abandoned:
+                break
+            self._read_chunk(chunk)
+        if isinstance(stream, Generator):
+            stream.close()
+        return self._streamed()
+
+    def _call(self, method: str) -> Any:
+        if not self._tools:
+            return getattr(self._llm, method)(list(self._messages), **self._options)
+        return getattr(self._llm, f"{method}_with_tools")(
+            tools=self._tools,
+            chat_history=list(self._messages),
+            allow_parallel_tool_calls=True,
+            **self._options,
+        )
+
+    def _read_chunk(self, chunk: ChatResponse) -> None:
+        self._last = chunk
+        refused = len(self.outcome.refusal)
+        self.outcome.read(chunk, is_chunk=True)
+        self._pass_on(chunk.delta or self.outcome.refusal[refused:])
+
+    def _pass_on(self, delta: str) -> None:
+        if delta and self._on_delta and not self._is_abandoned:
+            self._deltas.append(delta)
+            self._on_delta(delta)
+
+    def _streamed(self) -> ChatResponse:
+        if self._last is None:
+            raise ProviderError("the stream was empty")
+        if self._deltas:  # Not every model's last chunk holds the whole text.
+            _set_text(self._last.message, "".join(self._deltas))
+        else:
+            self._pass_on(self._last.message.content or "")
+        return self._last
+
+    def _whole(self, response: ChatResponse) -> ChatResponse:
+        self.outcome.read(response, is_chunk=False)
+        if self.outcome.refusal:
+            _set_text(response.message, self.outcome.refusal)
+        self._pass_on(response.message.content or "")
+        return response
+
+
+@cache
+def _only_wraps_sync(kind: type[LLM]) -> bool:
+    """Whether `achat` calls `chat` and awaits nothing, as `CustomLLM`'s does. It would block."""
+    code = inspect.unwrap(kind.achat).__code__
+    awaits = any(step.opname == "GET_AWAITABLE" for step in dis.get_instructions(code))
+    return "chat" in code.co_names and not awaits
+
+
+@cache
+def _is_integration(kind: type[LLM]) -> bool:
+    """Integrations pool their connections, and a pool works only on the loop that filled it."""
+    return any(base.__module__.startswith("llama_index.llms.") for base in kind.__mro__)
+
+
+def _set_text(message: ChatMessage, text: str) -> None:
+    texts = [block for block in message.blocks if isinstance(block, TextBlock)]
+    if "".join(block.text for block in texts) != text:
+        others = [block for block in message.blocks if not isinstance(block, TextBlock)]
+        message.blocks = [*others, TextBlock(text=text)]
