@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Self
 
-from llama_index.core.base.llms.types import ChatMessage
 from llama_index.core.llms import LLM
 
 from llamamem import archive
 from llamamem.agent.runner import Runner
 from llamamem.config import Config
+from llamamem.dialects.intake import to_messages
 from llamamem.distill.factbook import FactBook
 from llamamem.distill.service import Distiller
 from llamamem.distill.status import Status
@@ -21,7 +21,7 @@ from llamamem.errors import InputError
 from llamamem.memory.buffer import MemorySource
 from llamamem.models import Model
 from llamamem.recall.service import Recall
-from llamamem.records.convert import MessageLike, to_message, to_timestamp
+from llamamem.records.convert import to_timestamp
 from llamamem.records.derived import Fact
 from llamamem.records.prompt import Hit, Kind
 from llamamem.session import Session
@@ -69,20 +69,13 @@ class Engine:
     def session(self, user_id: str, session_id: str = "default") -> Session:
         return Session(self.logs.log(user_id, session_id), self._runner, self._memories)
 
-    def add(
-        self, messages: Iterable[MessageLike], user_id: str, session_id: str = "default"
-    ) -> None:
-        """Store messages without a reply: all of them, or none if one is bad."""
+    def add(self, messages: Iterable[object], user_id: str, session_id: str = "default") -> None:
+        """Store messages without a reply: all of them, or none if one is bad.
+
+        They may come from LlamaIndex, OpenAI's client, Anthropic's, LangChain or pydantic-ai.
+        """
         log = self.logs.log(user_id, session_id)
-        if isinstance(messages, str | Mapping | ChatMessage) or not isinstance(messages, Iterable):
-            raise InputError("`add` takes a list of messages, such as [{'role': …, 'content': …}]")
-        records = []
-        for number, message in enumerate(messages, 1):
-            try:
-                records.append(to_message(message))
-            except InputError as error:
-                raise InputError(f"message {number}: {error}") from None
-        if records:
+        if records := to_messages(messages):
             log.append(records)
 
     def search(

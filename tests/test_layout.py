@@ -8,7 +8,7 @@ from tests.helpers import ROOT, run_python
 
 # Each may import only from its own line's earlier names and from the lines above it.
 LAYERS = """
-errors runtime config records
+errors runtime config records dialects
 stores models
 recall
 memory
