@@ -1,30 +1,32 @@
 """Plain ways to fill the same budget. They pay for the same labels and dates."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 
 import numpy as np
 
-from llamamem.recall.ranking.packing import pack
+from llamamem.recall.ranking.packing import Choice, pack
 from llamamem.recall.ranking.question import read_question
-from llamamem.recall.ranking.signals import Search
-from llamamem.recall.table import PassageTable
+from llamamem.recall.ranking.source import Source
 from llamamem.records.prompt import Recalled
+
+DENSE, NEWEST = "dense", "newest"
 
 
 def baselines(
-    question: str, budgets: Sequence[int], table: PassageTable, search: Search
+    question: str, now: datetime, budgets: Sequence[int], source: Source
 ) -> dict[tuple[str, int], Recalled]:
-    """By system and budget."""
-    now = datetime.now(UTC)
-    # Speakers' names are not indexed, so a fair search leaves them out.
-    similarity, _ = search(read_question(question, table, now).text, None)
-    orders = {
-        "dense": np.argsort(-similarity)[: np.count_nonzero(~np.isnan(similarity))],
-        "newest": np.argsort(table.columns["time"], kind="stable")[::-1],
-    }
+    """What embedding search alone, and the newest messages, put in a prompt at each budget."""
+    table = source.table
+    orders = {NEWEST: np.argsort(table.columns["time"], kind="stable")[::-1]}
+    if source.search:
+        # Speakers' names are not indexed, so a fair search leaves them out.
+        cosines, _ = source.search(read_question(question, table, now).text, None)
+        orders = {DENSE: np.argsort(-cosines)[: np.count_nonzero(~np.isnan(cosines))]} | orders
     return {
-        (system, budget): pack(table, ((row, 0) for row in rows[:budget].tolist()), (), budget, now)
+        (system, budget): pack(
+            [source], [Choice(0, row) for row in rows[:budget].tolist()], budget, now, alone=True
+        )
         for system, rows in orders.items()
         for budget in budgets
     }

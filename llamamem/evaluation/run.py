@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -84,7 +85,7 @@ def evaluate(
                     progress(f"Asking, at {budget:,} tokens", done, len(cases))
         with open_engine(budgets[0]) as engine:
             for done, case in enumerate(cases, 1):
-                look = partial(baselines, case.probe.question, budgets)
+                look = partial(baselines, case.probe.question, datetime.now(UTC), budgets)
                 for (system, budget), recalled in engine.recall.inspect(case.user.id, look).items():
                     trials[case.user.set_name, system, budget].append(case.trial(recalled))
                 progress("Baselines", done, len(cases))

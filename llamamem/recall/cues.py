@@ -1,31 +1,52 @@
-"""What a passage's wording says of it, whatever the question. The word lists are English."""
+"""What a passage's wording says of it, whatever the question. Most of the words are English."""
 
 import re
-import string
 from typing import NamedTuple
 
-from llamamem.recall.dates import MONTHS
+from llamamem.recall.dates import MONTHS, WEEKDAYS
+from llamamem.recall.languages import plain_words
 
 _READ_CHARS = 1000
+# An answer of so few words and characters, such as "No" or "8000", means nothing by itself.
+BARE_WORDS, BARE_CHARS = 3, 24
 
 
 def word_set(words: str) -> frozenset[str]:
+    """The words of a text that lists them with spaces between."""
     return frozenset(words.split())
 
 
 FIRST_PERSON = word_set("i my me we our mine us")
+CONSENT = word_set("yes yep yeah sure ok okay ja sí vale oui 好的")
 _TIME = word_set(
     "yesterday today tonight tomorrow ago last next recently just since morning night week weeks "
-    "weekend month months year years monday tuesday wednesday thursday friday saturday sunday"
-).union(MONTHS) - {"may"}
-_PREFERENCE = word_set("prefer prefers preferred preference always never favorite favourite hate")
+    "weekend month months year years"
+).union(WEEKDAYS, *[(name.lower(), name[:3].lower()) for name in MONTHS]) - {"may"}
+_PREFERENCE = word_set(
+    "prefer prefers preferred preference always never favorite favourite hate dislike avoid "
+    "allergic allergy"
+)
 _CORRECTION = word_set("actually correction meant misspoke mistake wrong instead changed scratch")
-# Bytes translate several times faster than text does.
-_TO_SPACES = bytes.maketrans(string.punctuation.encode(), b" " * len(string.punctuation))
+_DONE = word_set(
+    "successfully confirmed booked cancelled canceled processed submitted refunded issued filed"
+)
+# Words by which a speaker takes back something earlier, or says that it has ended.
+_CHANGE_WORDS = word_set(
+    "anymore instead changed switched moved quit stopped finished completed done cancelled "
+    "canceled remove removed delete sold correction meant"
+)
+_CHANGE_PHRASES = (
+    "used to", "no longer", "gave up", "given up", "got around to", "actually", "nicht mehr",
+    "ya no", "ne plus", "不再", "改成", "搬到",
+)  # fmt: skip
+_CHANGE = re.compile(rf"\b(?:{'|'.join(_CHANGE_WORDS)})\b|{'|'.join(_CHANGE_PHRASES)}")
+_SENTENCE_END = re.compile(r"(?<=[.!?。！？])\s|\n")
 _NAME = re.compile(r" (?<=[a-z] )[A-Z][a-z]")
 
 
 class Cues(NamedTuple):
+    """What ranking reads from the wording of one passage."""
+
     first_person: bool
     # The share of its words that address the listener.
     second_person: float
@@ -33,13 +54,14 @@ class Cues(NamedTuple):
     names: int
     prefers: bool
     corrects: bool
+    reports: bool
     asks: bool
 
 
 def cues_in(text: str) -> Cues:
+    """The cues in the start of `text`."""
     text = text[:_READ_CHARS]
-    plain = text.replace("’", " ").encode(errors="replace").lower().translate(_TO_SPACES)
-    words = plain.decode().split()
+    words = plain_words(text)
     distinct = set(words)
     return Cues(
         not FIRST_PERSON.isdisjoint(distinct),
@@ -48,9 +70,24 @@ def cues_in(text: str) -> Cues:
         len(_NAME.findall(text)),
         not _PREFERENCE.isdisjoint(distinct),
         not _CORRECTION.isdisjoint(distinct),
+        not _DONE.isdisjoint(distinct),
         asks(text),
     )
 
 
 def asks(text: str) -> bool:
+    """Whether `text` holds a question."""
     return "?" in text or "？" in text
+
+
+def is_bare_answer(text: str) -> bool:
+    """Whether `text` means something only beside the question that it answers, as "Yes" does."""
+    return len(text) <= BARE_CHARS and len(text.split()) <= BARE_WORDS and not asks(text)
+
+
+def changes_in(text: str) -> str:
+    """The sentences of `text` that say that something has changed or ended."""
+    lower = text[:_READ_CHARS].lower()
+    if not _CHANGE.search(lower):
+        return ""
+    return " ".join(filter(_CHANGE.search, _SENTENCE_END.split(lower)))

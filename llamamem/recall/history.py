@@ -8,7 +8,13 @@ from llamamem.recall.index.contract import Points, point_id, tenant_of
 from llamamem.recall.passages import Passage, fact_passages, message_passages, summary_passages
 from llamamem.recall.table import PassageTable
 from llamamem.records.codec import decode
-from llamamem.records.derived import FactBatch, FactEdit, Summary, resolve_facts
+from llamamem.records.derived import (
+    FactBatch,
+    FactEdit,
+    Summary,
+    outdated_statements,
+    resolve_facts,
+)
 from llamamem.records.message import Message
 from llamamem.stores.contract import ABSENT, Read, Slice, Version
 from llamamem.stores.ledger import Ledger
@@ -131,8 +137,9 @@ class History:
         batches = {it.session_id: it.items for it in self._lists.values() if it.kind == FACTS}
         edits = self._lists.get(FACT_EDITS)
         facts = resolve_facts(batches, edits.items if edits else ())
-        self.fact_ids = {point_id(self.tenant, fact.text) for fact in facts}
-        self.table.set_facts(fact_passages(facts))
+        self.fact_ids = {point_id(self.tenant, fact.statement) for fact in facts}
+        outdated = outdated_statements(batches, edits.items if edits else ())
+        self.table.set_facts(fact_passages(facts, outdated))
 
 
 def _mirror(name: str, found: Slice) -> _Mirror:

@@ -1,19 +1,25 @@
-"""BM25 vectors. The index adds each user's own IDF."""
+"""The keywords of a text, as BM25 vectors. The index adds each user's own IDF."""
 
 import re
+from collections.abc import Iterable
+from functools import cache
 from itertools import filterfalse
 
+from py_rust_stemmers import SnowballStemmer
 from qdrant_edge import Bm25, Bm25Config, Language, StopwordsSet
 
+from llamamem.recall.languages import ENGLISH, OTHER, common_words, language_of
+
 # Part of the index's fingerprint: change it with anything that changes a vector.
-KEYWORDS_VERSION = "4"
+KEYWORDS_VERSION = "5"
 
 Sparse = tuple[list[int], list[float]]
 
-# Not Qdrant's German and Spanish lists, which hold English words such as "war" and "son".
-_COMMON = "der das ein eine ist sind und ich mein meine wie wo el la los las una es que de en mi"
-_STOPWORDS = StopwordsSet({Language.English}, set(_COMMON.split()))
+# Qdrant drops English stop words and applies Snowball's English stemmer. Its lists for other
+# languages hold English words such as "war" and "son", so those are handled in `_stemmed`.
+_STOPWORDS = StopwordsSet({Language.English})
 _BM25 = Bm25(Bm25Config(b=0.5, avg_len=20, ascii_folding=True, stopwords=_STOPWORDS))
+_WORD = re.compile(r"\b[^\W\d_]+\b")
 # Thai, Japanese and Chinese have no spaces, and Korean joins particles to its words.
 _UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]+")
 # A comma joins digits only, so that the cells of a CSV row stay apart.
@@ -26,13 +32,24 @@ _SEPARATORS = str.maketrans("", "", "-.,/")
 
 
 def document_vector(text: str) -> Sparse:
-    vector = _BM25.embed_document(with_terms(text))
+    """The weighted keywords of a stored text."""
+    vector = _BM25.embed_document(_stemmed(with_terms(text), language_of(text), ()))
     return vector.indices, vector.values
 
 
-def query_vector(text: str) -> Sparse:
-    vector = _BM25.embed_query(with_terms(text))
+def query_vector(text: str, languages: Iterable[str] = ()) -> Sparse:
+    """The keywords of a question.
+
+    One that is too short to tell its language is stemmed in each of `languages`, the user's.
+    """
+    language = language_of(text)
+    vector = _BM25.embed_query(_stemmed(with_terms(text), language, () if language else languages))
     return vector.indices, vector.values
+
+
+def keyword_ids(text: str) -> frozenset[int]:
+    """A number for each word that carries meaning. Forms of one word get the same number."""
+    return frozenset(query_vector(text)[0])
 
 
 def identifiers(text: str) -> set[str]:
@@ -50,6 +67,26 @@ def with_terms(text: str) -> str:
     # As one term, AB-12-34 differs from AB-34-12, and 1,250 equals 1250.
     spaced = _UNSPACED.sub(_characters_and_pairs, text)
     return " ".join([spaced, *_joined(_COMPOUND.findall(spaced))])
+
+
+def _stemmed(text: str, language: str | None, guesses: Iterable[str]) -> str:
+    """`text` without its language's commonest words, and with the stems of the others.
+
+    The words stay beside their stems, so that they still match text of an unknown language.
+    """
+    names = [name for name in (language, *guesses) if name and name not in (ENGLISH, OTHER)]
+    if not names:
+        return text
+    common = {word for name in names for word in common_words(name)}
+    text = _WORD.sub(lambda match: "" if match[0] in common else match[0], text.lower())
+    words = _WORD.findall(text)
+    stems = {stem for name in names for stem in _stemmer(name).stem_words(words)}
+    return " ".join([text, *stems.difference(words)])
+
+
+@cache
+def _stemmer(language: str) -> SnowballStemmer:
+    return SnowballStemmer(language)
 
 
 def _joined(terms: list[str]) -> list[str]:

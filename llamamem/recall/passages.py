@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import datetime
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -20,7 +21,17 @@ CHARS_PER_TOKEN = 4
 _BREAKS = [re.compile(rf".*(?:{end})", re.DOTALL) for end in (r"[.!?]\s|[\n。！？]", r"\s", r"\W")]
 
 
+class Replaced(NamedTuple):
+    """A fact that is no longer true, and the words that it was read from."""
+
+    text: str
+    quote: str
+    message_id: str | None
+
+
 class Passage(msgspec.Struct, frozen=True, gc=False):
+    """A piece of a message, or a whole summary or fact."""
+
     kind: Kind
     session_id: str | None
     source_id: str
@@ -37,9 +48,13 @@ class Passage(msgspec.Struct, frozen=True, gc=False):
     standing: bool = False
     # Of its whole source, in characters.
     source_length: int = 0
+    metadata: dict[str, Any] | None = None
+    # Of a fact: the earlier facts that it replaced, directly or by way of others.
+    replaces: tuple[Replaced, ...] = ()
 
     @property
     def speaker(self) -> str:
+        """The name of who said it, or else their role."""
         return self.name or self.role
 
     @property
@@ -47,14 +62,21 @@ class Passage(msgspec.Struct, frozen=True, gc=False):
         """Without the speaker's name, which would make all that they said look alike."""
         return f"{self.name}: {self.text}" if self.name and self.kind == "tool" else self.text
 
-    def hit(self, score: float, tokens: int) -> Hit:
-        source = self.session_id, self.speaker, self.source_id, self.start
-        return Hit(self.text, score, self.kind, self.timestamp, *source, tokens)
+    def hit(
+        self, score: float, tokens: int, relevance: float, owner: str | None, outdated: bool
+    ) -> Hit:
+        """This passage as users see it."""
+        source = self.kind, self.timestamp, self.session_id, self.speaker, self.source_id
+        metadata = self.metadata or {}
+        return Hit(
+            self.text, score, *source, self.start, tokens, relevance, owner, outdated, metadata
+        )
 
 
 def message_passages(
     messages: Sequence[Message], session_id: str, first_position: int
 ) -> list[Passage]:
+    """The passages of consecutive messages. System messages and blank ones have none."""
     passages = []
     for position, message in enumerate(messages, first_position):
         text, role, name = message.text, message.role, message.name
@@ -64,14 +86,18 @@ def message_passages(
         only_text = len(message.blocks) == 1
         tokens = max(1, message.tokens - MESSAGE_TOKENS) if only_text else _estimate(text)
         source = kind, session_id, message.id, position, message.timestamp
+        metadata = getattr(message, "metadata", None)
         longest = max(len(text) * PASSAGE_TOKENS // tokens, len(text) // MAX_PASSAGES, 1)
         for start, piece in cut(text, longest):
             share = 1 + tokens * len(piece) // len(text)
-            passages.append(Passage(*source, piece, share, start, role, name, False, len(text)))
+            passages.append(
+                Passage(*source, piece, share, start, role, name, False, len(text), metadata)
+            )
     return passages
 
 
 def summary_passages(summaries: Iterable[Summary], session_id: str) -> list[Passage]:
+    """One passage for each summary that has text."""
     return [
         Passage("summary", session_id, s.id, s.start, s.timestamp, s.text, _estimate(s.text))
         for s in summaries
@@ -79,8 +105,12 @@ def summary_passages(summaries: Iterable[Summary], session_id: str) -> list[Pass
     ]
 
 
-def fact_passages(facts: Iterable[Fact]) -> list[Passage]:
-    """Of the current facts among `facts`."""
+def fact_passages(facts: Iterable[Fact], outdated: Iterable[Fact] = ()) -> list[Passage]:
+    """One passage for each current fact among `facts`. `outdated` is from `outdated_statements`."""
+    replaced: dict[str | None, list[Replaced]] = {}
+    for fact in outdated:
+        old = Replaced(fact.statement, fact.quote, fact.message_id)
+        replaced.setdefault(fact.superseded_by, []).append(old)
     return [
         Passage(
             "fact",
@@ -88,9 +118,10 @@ def fact_passages(facts: Iterable[Fact]) -> list[Passage]:
             fact.id,
             -1 if fact.position is None else fact.position,
             fact.timestamp,
-            fact.text,
-            _estimate(fact.text),
+            fact.statement,
+            _estimate(fact.statement),
             standing=fact.standing,
+            replaces=tuple(replaced.get(fact.id, ())),
         )
         for fact in facts
         if fact.superseded_by is None

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
@@ -15,10 +16,10 @@ from llamamem.recall.embedding import Embedder, TooSlow, within
 from llamamem.recall.history import History
 from llamamem.recall.index.contract import StaleIndex
 from llamamem.recall.indexer import Indexer, Needed, is_waiting
-from llamamem.recall.ranking.select import SEARCH_DEPTH, Rerank, find
-from llamamem.recall.ranking.signals import Search
+from llamamem.recall.ranking.search import Rerank, find
+from llamamem.recall.ranking.source import SEARCH_DEPTH, Search, Source
 from llamamem.recall.scoring import searcher
-from llamamem.recall.table import Mask, PassageTable, Scores
+from llamamem.recall.table import Mask, PassageTable, Scores, SearchFilter
 from llamamem.records.prompt import Hit, Recalled
 
 log = logging.getLogger("llamamem")
@@ -27,7 +28,7 @@ log = logging.getLogger("llamamem")
 PAUSE_SECONDS = 20.0
 BACKLOG = "older messages are still being indexed, so recall may have missed some"
 
-type Look[T] = Callable[[PassageTable, Search], T]
+type Look[T] = Callable[[Source], T]
 Select = Callable[[PassageTable, Search | None, Rerank | None], Recalled]
 
 
@@ -83,11 +84,11 @@ class Reader:
         with history.lock:
             return _warned(select(history.table, None, None), failure)
 
-    def search(
-        self, history: History, query: str, limit: int, among: Callable[[PassageTable], Mask]
-    ) -> list[Hit]:
-        def look(table: PassageTable, search: Search) -> list[Hit]:
-            return find(table, search, query, limit, among(table), self._rerank) if table else []
+    def search(self, history: History, query: str, limit: int, only: SearchFilter) -> list[Hit]:
+        def look(source: Source) -> list[Hit]:
+            return find(
+                [source], query, limit, now=datetime.now(UTC), only=only, rerank=self._rerank
+            )
 
         return self.inspect(history, look, max(limit, SEARCH_DEPTH))
 
@@ -97,10 +98,10 @@ class Reader:
                 self._indexer.catch_up(history)
                 with history.lock:
                     if not history.rows:
-                        return look(history.table, _search_nothing)
+                        return look(Source(history.table, _search_nothing))
                     if points := history.points:  # Else a removal came in between.
                         search = searcher(history, points, self._embedder, depth=depth)
-                        return look(history.table, search)
+                        return look(Source(history.table, search, self._embedder.name))
 
         try:
             return attempt()

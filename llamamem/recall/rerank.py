@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from llama_index.core.schema import NodeWithScore, TextNode
 
 from llamamem.errors import RecallError
-from llamamem.recall.ranking.select import Rerank
+from llamamem.recall.ranking.search import Rerank
 from llamamem.records.prompt import Hit
 
 if TYPE_CHECKING:

@@ -6,8 +6,7 @@ from llamamem.recall.embedding import Embedder
 from llamamem.recall.history import History
 from llamamem.recall.index.contract import Points, Query, Scored, StaleIndex
 from llamamem.recall.keywords import query_vector
-from llamamem.recall.ranking.select import SEARCH_DEPTH
-from llamamem.recall.ranking.signals import Search
+from llamamem.recall.ranking.source import SEARCH_DEPTH, Search
 from llamamem.recall.table import Mask, Scores
 from llamamem.records.codec import storable_text
 
@@ -34,7 +33,8 @@ def searcher(
         if not (allowed and text.strip()):
             return _by_row(history, [], mask), _by_row(history, [], mask)
         limit = min(depth, allowed)
-        query = Query(embedder.query(text, timeout), query_vector(text), limit, only, without)
+        terms = query_vector(text, history.table.languages)
+        query = Query(embedder.query(text, timeout), terms, limit, only, without)
         dense, keywords = points.search(history.tenant, query)
         if not all(abs(score) <= MAX_COSINE for _, score in dense):
             points.suspect("impossible scores")

@@ -15,11 +15,12 @@ from llamamem.recall.index.contract import Index, tenant_of
 from llamamem.recall.indexer import Indexer, Progress
 from llamamem.recall.local_model import LocalEmbedder
 from llamamem.recall.query import RecallQuery
-from llamamem.recall.ranking.select import Rerank, select
-from llamamem.recall.ranking.signals import Search
+from llamamem.recall.ranking.search import Rerank
+from llamamem.recall.ranking.select import select
+from llamamem.recall.ranking.source import Search, Source
 from llamamem.recall.reader import InWindow, Look, Reader
 from llamamem.recall.rerank import reranker
-from llamamem.recall.table import KINDS, PassageTable
+from llamamem.recall.table import KINDS, PassageTable, SearchFilter
 from llamamem.recall.upkeep import CLOSE_SECONDS, Upkeep
 from llamamem.records.prompt import Hit, Kind, Recalled
 from llamamem.runtime.tracing import span
@@ -54,6 +55,7 @@ class Recall:
         embedder = (
             LlamaIndexEmbedder(embed_model) if embed_model else LocalEmbedder(config.embedding)
         )
+        self._model_name = embedder.name
         self.token_limit = config.token_limit
         self._index = _index_for(config, folder)
         # Whether recall is sure to be all work and no waiting for a server.
@@ -78,29 +80,17 @@ class Recall:
     def recall(self, query: RecallQuery) -> Recalled:
         """What to send with the question. Only a failure of the store raises."""
         user_id, session_id, shortened = query.owner, query.session_id, query.shortened
-        question, window, window_start = query.question, query.window, query.window_start
         if not (self._config.enabled or self._max_facts):
             return Recalled()
 
         def choose(table: PassageTable, search: Search | None, rerank: Rerank | None) -> Recalled:
-            return select(
-                table,
-                search,
-                question,
-                session_id=session_id,
-                window=window,
-                window_start=window_start,
-                token_limit=query.token_limit,
-                max_facts=self._max_facts,
-                now=query.now,
-                rerank=rerank,
-                shortened=shortened,
-            )
+            source = Source(table, search, self._model_name)
+            return select([source], query, max_facts=self._max_facts, rerank=rerank)
 
         with span("recall") as counts:
             history = self._indexer.history(user_id)
             if self._config.enabled:
-                in_window = InWindow(session_id, window_start, shortened)
+                in_window = InWindow(session_id, query.window_start, shortened)
                 recalled = self._reader.recall(history, in_window, choose)
             else:
                 with history.lock:
@@ -131,9 +121,7 @@ class Recall:
                 self._indexer.history(user_id),
                 query,
                 limit,
-                lambda table: table.mask(
-                    session_id=session_id, kinds=kinds, since=since, until=until
-                ),
+                SearchFilter(session_id=session_id, kinds=kinds, since=since, until=until),
             )
             counts["hits"] = len(hits)
         return hits

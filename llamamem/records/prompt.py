@@ -1,8 +1,8 @@
 """What one prompt held: as items with their text, and as the pointers that are stored."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -14,6 +14,7 @@ class Hit:
     """A piece of a user's memory, as found by a search or placed in a prompt."""
 
     text: str
+    # Its rank among the hits of one search, from 0 to 1. A postprocessor may set another.
     score: float
     kind: Kind
     timestamp: datetime
@@ -25,6 +26,14 @@ class Hit:
     start: int = 0
     # What it takes in a prompt, with its label.
     tokens: int = 0
+    # How well it matches the question, from 0 to 1. Unlike `score`, it compares between searches.
+    relevance: float = 0.0
+    # The user id of the shared memory that it is from. None if it is the user's own.
+    owner: str | None = None
+    # True if a fact that was read from it has since been replaced.
+    outdated: bool = False
+    # Its message's metadata. Do not change it.
+    metadata: dict[str, Any] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,12 +51,17 @@ class Recalled:
 
 
 class Pointer(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A hit as it is stored: where its text is, without the text."""
+
     kind: Kind
     source_id: str
     start: int
     stop: int
     score: float
     tokens: int
+    relevance: float = 0.0
+    owner: str | None = None
+    outdated: bool = False
 
 
 class PromptRecord(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):

@@ -1,100 +1,186 @@
 """Fills a token budget with passages, paying for every label and date."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from datetime import date, datetime
 from typing import NamedTuple
 
-from llamamem.recall.passages import Passage, narrowed
-from llamamem.recall.ranking.rendering import GOES_ON, body, is_run, label, render
-from llamamem.recall.table import NO_ROW, PassageTable
+from llamamem.recall.dates import local_date
+from llamamem.recall.passages import narrowed
+from llamamem.recall.ranking.rendering import GOES_ON, Entry, is_run, label, render, written
+from llamamem.recall.ranking.source import Source
+from llamamem.recall.table import PassageTable
 from llamamem.records.prompt import Hit, Recalled
 from llamamem.records.tokens import count_tokens
 
 DAY_LINE_TOKENS = 8
+# About what a line costs besides its text.
+LABEL_TOKENS = 6
 # After the first of its kind, these may take only so much of the budget.
 SHARES = {"tool": 0.4, "summary": 0.2}
 MISSED = 5
 # So many passages that do not fit mean that the budget is spent.
 MAX_MISFITS = 20
+# The most passages that one passage brings with it, itself included.
+MAX_GROUP = 6
 # Longer text is counted in pieces by count_tokens, whose figure is the one that binds.
 _COUNTED_BY_LINE = 10_000
 
 
+class Choice(NamedTuple):
+    """A row that ranking wants in the prompt."""
+
+    # The index of its source.
+    source: int
+    row: int
+    score: float = 0.0
+    relevance: float = 0.0
+
+
 class _Item(NamedTuple):
-    passage: Passage
-    score: float
+    choice: Choice
+    entry: Entry
+    is_outdated: bool
     tokens: int
 
 
 def pack(
-    table: PassageTable,
-    ranked: Iterable[tuple[int, float]],
-    words: Collection[str],
+    sources: Sequence[Source],
+    choices: Iterable[Choice],
     token_limit: int,
     now: datetime,
+    *,
+    words: Collection[str] = (),
+    shown: Collection[int] = (),
+    shares: dict[str, float] = SHARES,
+    alone: bool = False,
 ) -> Recalled:
-    """Take (row, score) pairs in order, each if it fits. `words` are the question's.
+    """Take `choices` in order, each if it fits together with what it must not be shown without.
 
-    A question and its bare answer go in together or not at all: beside another question, a lone
-    "Yes" would say what nobody said.
+    `words` are the question's, and `shown` are the first source's rows that the prompt has already.
+    With `alone`, a passage brings nothing with it.
     """
-    room = token_limit - _count(table, render([], now))
-    scores = dict(ranked)
-    chosen: dict[int, _Item] = {}
-    missed: list[_Item] = []
-    seen: set[tuple[str, str, str | None]] = set()
-    days: set[date] = set()
-    spent: Counter[str] = Counter()
-    for row, score in scores.items():
-        if row in chosen:
-            continue
-        answer = None
-        if (partner := table.partners.get(row, NO_ROW)) in scores:
-            row, partner = sorted((row, partner))
-            said = table.passages[partner]
-            answer = _Item(said, score, _count(table, label(said) + body(said.text)))
-        passage = narrowed(table.passages[row], words)
-        if (line := (passage.speaker, passage.text, answer and answer.passage.text)) in seen:
-            continue
-        seen.add(line)
-        kind, day, tokens = passage.kind, passage.timestamp.date(), passage.tokens
-        limit = min(room, SHARES.get(kind, 1) * token_limit - spent[kind]) if spent[kind] else room
-        if tokens <= 1.2 * limit:  # By the estimate, it may fit.
-            lead = GOES_ON if _joins_run(chosen, row, passage) else label(passage)
-            tokens = _count(table, lead + body(passage.text)) + DAY_LINE_TOKENS * (day not in days)
-        if (total := tokens + answer.tokens if answer else tokens) <= limit:
-            chosen[row] = _Item(passage, score, tokens)
-            if answer:
-                chosen[partner] = answer
-            room -= total
-            spent[kind] += total
-            days.add(day)
-        else:
-            missed.append(_Item(passage, score, tokens))
-            if len(missed) >= MAX_MISFITS:
+    packer = _Packer(sources, token_limit, now, words, shares)
+    for choice in choices:
+        if choice[:2] not in packer.chosen:
+            table = sources[choice.source].table
+            rows = (
+                [choice.row] if alone else _group(table, choice.row, () if choice.source else shown)
+            )
+            packer.offer(choice, rows)
+            if len(packer.missed) >= MAX_MISFITS:
                 break
-    return _within(table, list(chosen.values()), missed, token_limit, now)
+    return packer.finish()
 
 
-def _within(
-    table: PassageTable, chosen: list[_Item], missed: list[_Item], token_limit: int, now: datetime
-) -> Recalled:
-    """Joined text can count a little more than its parts, so the whole has the last word."""
-    while chosen:
-        items = sorted(chosen, key=_when_said)
-        text = render([item.passage for item in items], now)
-        if (tokens := _count(table, text)) <= token_limit:
-            return Recalled(text, tokens, _hits(items), _hits(missed[:MISSED]))
-        excess = tokens - token_limit
-        while chosen and excess > 0:
-            missed.append(chosen.pop())
-            excess -= missed[-1].tokens
-    return Recalled(missed=_hits(missed[:MISSED]))
+def _group(table: PassageTable, row: int, shown: Collection[int]) -> list[int]:
+    """`row`, and the rows without which it would mislead.
+
+    Beside another question, a lone "Yes" would say what nobody said. A statement without the one
+    that overruled it would pass for true.
+    """
+    rows = [row]
+    for member in rows:
+        others = [it.by for it in table.revisions.overruling(member)]
+        if member in table.partners:
+            others.insert(0, table.partners[member])
+        if others and len(rows) < MAX_GROUP:
+            rows += [other for other in others if other not in rows and other not in shown]
+    return rows
+
+
+class _Packer:
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        token_limit: int,
+        now: datetime,
+        words: Collection[str],
+        shares: dict[str, float],
+    ) -> None:
+        self._sources, self._now, self._words = sources, now, words
+        self._limit, self._shares = token_limit, shares
+        self._room = token_limit - _count(sources[0].table, render([], now))
+        self.chosen: dict[tuple[int, int], _Item] = {}
+        self.missed: list[_Item] = []
+        self._groups: list[list[_Item]] = []
+        self._seen: set[tuple[int, str, str, str]] = set()
+        self._days: set[date] = set()
+        self._spent: Counter[str] = Counter()
+
+    def offer(self, choice: Choice, rows: list[int]) -> None:
+        """Take all of `rows`, the first of which is the chosen one, or none."""
+        source, table = choice.source, self._sources[choice.source].table
+        passage, partner = table.passages[choice.row], table.partners.get(choice.row)
+        beside = "" if partner is None else table.passages[partner].text
+        if (line := (source, passage.speaker, passage.text, beside)) in self._seen:
+            return
+        self._seen.add(line)
+        kind, room = passage.kind, self._room
+        if spent := self._spent[kind]:
+            room = min(room, int(self._shares.get(kind, 1) * self._limit) - spent)
+        items = [self._item(choice, room)]
+        for row in rows[1:]:
+            if (source, row) not in self.chosen:
+                items.append(self._item(choice._replace(row=row), room, items[0].entry.day))
+        if (total := sum([item.tokens for item in items])) > room:
+            self.missed.append(items[0])
+            return
+        self._groups.append(items)
+        self._room -= total
+        self._spent[kind] += total
+        for item in items:
+            self.chosen[item.choice[:2]] = item
+            self._days.add(item.entry.day)
+
+    def finish(self) -> Recalled:
+        """Joined text can count a little more than its parts, so the whole has the last word."""
+        groups = self._groups
+        while groups:
+            items = sorted([item for group in groups for item in group], key=_when_said)
+            text = render([item.entry for item in items], self._now)
+            if (tokens := self._count_block(text)) <= self._limit:
+                return Recalled(text, tokens, self._hits(items), self._hits(self.missed[:MISSED]))
+            excess = tokens - self._limit
+            while groups and excess > 0:
+                self.missed.append(groups[-1][0])
+                excess -= sum([item.tokens for item in groups.pop()])
+        return Recalled(missed=self._hits(self.missed[:MISSED]))
+
+    def _item(self, choice: Choice, room: int, paid_day: date | None = None) -> _Item:
+        table, _, _, owner = self._sources[choice.source]
+        passage = narrowed(table.passages[choice.row], self._words)
+        mark = table.revisions.mark(choice.row)
+        day = local_date(passage.timestamp, self._now.tzinfo)
+        entry, tokens = Entry(passage, day, label(passage, owner, mark)), passage.tokens
+        if tokens <= 1.2 * room:  # By the estimate, it may fit.
+            lead = GOES_ON if self._joins_run(choice, entry) else entry.label
+            tokens = _count(table, written(lead, passage.text))
+            tokens += DAY_LINE_TOKENS * (day not in self._days and day != paid_day)
+        return _Item(choice, entry, bool(mark), tokens)
+
+    def _joins_run(self, choice: Choice, entry: Entry) -> bool:
+        before = self.chosen.get((choice.source, choice.row - 1))
+        after = self.chosen.get((choice.source, choice.row + 1))
+        return bool(before and is_run(before.entry, entry)) or bool(
+            after and is_run(entry, after.entry)
+        )
+
+    def _count_block(self, text: str) -> int:
+        # One owner's lines must not stay in another's cache, where erasure would miss them.
+        return (
+            _count(self._sources[0].table, text) if len(self._sources) == 1 else count_tokens(text)
+        )
+
+    def _hits(self, items: list[_Item]) -> tuple[Hit, ...]:
+        return tuple(
+            entry.passage.hit(score, tokens, relevance, self._sources[source].owner, is_outdated)
+            for (source, _, score, relevance), entry, is_outdated, tokens in items
+        )
 
 
 def _count(table: PassageTable, text: str) -> int:
-    """No token runs from a line into the next one here, as none starts with a blank."""
+    """No token runs from a line into the next one here, as no line is blank."""
     if len(text) > _COUNTED_BY_LINE:
         return count_tokens(text)
     counted, tokens = table.counted, 0
@@ -103,17 +189,6 @@ def _count(table: PassageTable, text: str) -> int:
     return tokens
 
 
-def _joins_run(chosen: dict[int, _Item], row: int, passage: Passage) -> bool:
-    before, after = chosen.get(row - 1), chosen.get(row + 1)
-    return bool(before and is_run(before.passage, passage)) or bool(
-        after and is_run(passage, after.passage)
-    )
-
-
-def _when_said(item: _Item) -> tuple[datetime, str, int, bool, int]:
-    it = item.passage
-    return it.timestamp, it.session_id or "", it.position, not it.role, it.start
-
-
-def _hits(items: list[_Item]) -> tuple[Hit, ...]:
-    return tuple(passage.hit(score, tokens) for passage, score, tokens in items)
+def _when_said(item: _Item) -> tuple[datetime, int, str, int, bool, int]:
+    it = item.entry.passage
+    return it.timestamp, item.choice.source, it.session_id or "", it.position, not it.role, it.start

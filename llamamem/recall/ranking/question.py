@@ -1,22 +1,24 @@
 """What a question asks for, read from its wording."""
 
+import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
-from llamamem.recall.cues import FIRST_PERSON, asks, word_set
-from llamamem.recall.dates import DATE, Period, periods_in
-from llamamem.recall.keywords import identifiers, with_terms
+from llamamem.recall.cues import CONSENT, FIRST_PERSON, asks, word_set
+from llamamem.recall.keywords import identifiers, keyword_ids, with_terms
+from llamamem.recall.languages import ENGLISH, language_of
+from llamamem.recall.ranking.timeframe import ANY_SESSION, Period, read_timeframe
 from llamamem.recall.table import PassageTable
+from llamamem.records.codec import storable_text
 from llamamem.records.message import Message
 
 # Of a longer question, such as a pasted document, the start and the end are read.
 READ_CHARS = 2000
 CONTEXT_CHARS = 200
 
-_CONSENT = word_set("yes yep yeah sure ok okay ja sí vale oui 好的")
-_SMALL_TALK = _CONSENT | word_set(
+_SMALL_TALK = CONSENT | word_set(
     "thanks thank thx ty you so very much a lot many k great cool nice perfect awesome please "
     "good got it sounds hi hello hey there morning bye goodbye cheers lol haha no "
     "for the your help again that s all "
@@ -36,51 +38,125 @@ _WHEN = re.compile(
     r"|how many (?:day|week|month|year)s)\b"
 )
 _WHICH = re.compile(r"(?:where|which|who|what \w+s)\b")
-_ADVICE = re.compile(r"\b(?:(?:can|could|would) you|(?:should|do|can) i|help me)\b")
+_ADVICE = re.compile(
+    r"\b(?:(?:recommend|suggest)(?:ations?|ions?)?|should (?:i|we)|help me|ideas|tips|advice"
+    r"|what are some|(?:best|good) (?:ways?|places?|options?)|(?:can|could) (?:i|we)|do i)\b"
+)
+_OWN = re.compile(
+    r"\b(?:my|mine|myself|our|ours|(?:did|have|had|was|were|am|are) (?:i|we)|i(?:['’](?:m|ve)| am)"
+    r"|i (?:have|had|was|need|want|\w+ed)|we|for me|remind|remember|again|earlier"
+    r"|mein\w*|unser\w*|ich|mis?|nuestr\w+|mon|mes|ma|je|meu|minha|mi[oa]|mijn|мо[йяеёи]\w*)\b"
+    r"|[我私僕]"
+)
+_ABOUT_TALK = re.compile(
+    r"\b(?:talk(?:ed|ing)?|discuss\w*|chat(?:s|ted|ting)?|spoke|speak(?:ing)?|conversations?"
+    r"|sa(?:y|id)|told|mention\w*|cover(?:ed)?|summar\w+|recap\w*|happened|(?:go|went) over"
+    r"|br(?:ing|ought) up|c[ao]me up|(?:did|have) (?:i|you) (?:ask|tell)\w*"
+    r"|gesprochen|besprochen|geredet|habl\w+|parlé|discuté)\b|聊|谈|讨论|说了"
+)
+# A question with no other keywords than these asks for all that was said at some time.
+_RECAP_KEYWORDS = keyword_ids(
+    "tell told talk discuss discussion chat spoke speak conversation session call say said mention "
+    "cover summarise summarize summary recap overview rundown happen go went bring brought come "
+    "came ask remind remember recall give catch sort kind thing stuff topic subject main key point "
+    "detail everything anything earlier early morning afternoon evening night back please quick "
+    "brief briefly short hi hello hey can us let know like exactly together get got done far time "
+    "worüber wir haben gesprochen besprochen geredet de qué hablamos quoi avons parlé discuté"
+)
+_RECAP_CHINESE = re.compile("[我你们聊谈讨论说了过些的是什么吗]")
+_ABOUT_ME = re.compile(
+    r"\b(?:(?:know|knew|remember|recall|learn(?:ed|t)?|have|hold|stored?|saved?|tell me|facts"
+    r"|information|everything|told you)(?: \w+){0,2} (?:about|of|on) (?:me|myself)"
+    r"|who am i|describe me|(?:what(?:['’]s| is)|show(?: me)?) (?:in )?(?:my profile|your memory)"
+    r"|über mich|(?:sabes|recuerdas) (?:de|sobre|acerca de) m[ií]|(?:sur|de) moi)"
+    r"(?: (?:so far|now|already|please|in your memory|on file|exactly))*\W*$"
+    r"|(?:关于我|对我)\w{0,4}(?:知道|了解|记得)|(?:知道|了解|记得)\w{0,2}我(?:的)?(?:什么|多少|哪些)"
+)
 
 
 @dataclass(frozen=True)
 class Question:
+    """A question, as ranking sees it."""
+
     # What to search for: the question without the speakers' names.
     text: str
     words: frozenset[str]
-    is_small_talk: bool
+    keywords: frozenset[int]
+    identifiers: set[str]
+    # The turn before it, if it cannot be understood alone.
+    context: str
     # Whose words it is after: a name, "user" or "assistant". None if anybody's.
     speaker: str | None
-    periods: Sequence[Period]
-    identifiers: set[str]
+    periods: list[Period]
+    is_foreign: bool
+    is_small_talk: bool
+    # It is about the user or their past, and not about the world in general.
+    is_personal: bool
+    # It asks for all that was said in `periods`, on no subject in particular.
+    is_recap: bool
+    asks_profile: bool
+    asks_about_talk: bool
     asks_when: bool
     asks_which: bool
     asks_advice: bool
-    # The turn before it, if it cannot be understood alone.
-    context: str
+
+    def in_shared_memory(self) -> Question:
+        """Without the conversations that it names, which are the user's own."""
+        return replace(self, periods=[it for it in self.periods if it.session == ANY_SESSION])
 
 
 def read_question(
-    text: str, table: PassageTable, now: datetime, window: Sequence[Message] = ()
+    text: str,
+    table: PassageTable,
+    now: datetime,
+    session_id: str = "",
+    window: Sequence[Message] = (),
 ) -> Question:
+    """Read `text`, which is asked after `window` in a session of the owner of `table`."""
     earlier = window[:-1] if window and window[-1].text == text else window
     if len(text) > READ_CHARS:
         text = f"{text[: READ_CHARS // 2]} {text[-READ_CHARS // 2 :]}"
+    text = storable_text(text)
     lower = text.lower()
     words = _WORD.findall(lower)
     is_small_talk = _SMALL_TALK.issuperset(words)
-    if is_small_talk and not _CONSENT.isdisjoint(words) and earlier and asks(earlier[-1].text):
+    if is_small_talk and not CONSENT.isdisjoint(words) and earlier and asks(earlier[-1].text):
         # "Shall I pay him?" "Yes": the model now needs what was recalled for the turn before.
-        return read_question(_last_turn(earlier), table, now)
+        return read_question(_last_turn(earlier), table, now, session_id)
     nameless, named = _without_names(text, table)
     leans_back = _GOES_ON.match(lower) or (len(words) <= 8 and _POINTS_BACK.intersection(words))
+    context = _last_turn(earlier) if leans_back or len(words) <= 2 else ""
+    periods, timeless, names_conversations = read_timeframe(nameless, table, session_id, now)
+    about_talk = names_conversations or bool(_ABOUT_TALK.search(lower))
+    is_recap = about_talk and keyword_ids(_RECAP_CHINESE.sub(" ", timeless)) <= _RECAP_KEYWORDS
+    if is_recap and not (periods or names_conversations):
+        is_recap = not named and not {"we", "our"}.isdisjoint(words)  # "What have we discussed?"
+        periods = [Period(-math.inf, math.inf)] * is_recap
+    speaker = _speaker(lower, words, named, has_names=bool(table.first_names))
+    asks_advice = bool(_ADVICE.search(lower))
     return Question(
         text=nameless if _WORD.search(nameless) else text,
         words=frozenset(_WORD.findall(with_terms(lower))),
+        keywords=keyword_ids(nameless),
+        identifiers={it for it in identifiers(timeless) if _is_code(it, table)},
+        context=context,
+        speaker=speaker,
+        periods=periods,
+        is_foreign=language_of(text) not in (None, ENGLISH),
         is_small_talk=is_small_talk,
-        speaker=_speaker(lower, words, named, has_names=bool(table.first_names)),
-        periods=periods_in(text, now, table.years),
-        identifiers={it for it in identifiers(DATE.sub(" ", text)) if not _is_year(it, table)},
+        is_personal=bool(
+            named
+            or asks_advice
+            or speaker == "assistant"
+            or (about_talk and periods)
+            or _OWN.search(f"{context.lower()} {lower}")
+        ),
+        is_recap=is_recap,
+        asks_profile=bool(_ABOUT_ME.search(lower)),
+        asks_about_talk=about_talk,
         asks_when=bool(_WHEN.search(lower)),
         asks_which=bool(_WHICH.match(lower)),
-        asks_advice=bool(_ADVICE.search(lower)),
-        context=_last_turn(earlier) if leans_back or len(words) <= 2 else "",
+        asks_advice=asks_advice,
     )
 
 
@@ -108,8 +184,11 @@ def _speaker(lower: str, words: list[str], named: set[str], has_names: bool) -> 
     return "user" if FIRST_PERSON.intersection(words) or not has_names else None
 
 
-def _is_year(code: str, table: PassageTable) -> bool:
-    return any(code == str(year) for year in table.years)
+def _is_code(code: str, table: PassageTable) -> bool:
+    """Years are not, and nor are ordinals such as "1st", which may have been spelled out."""
+    return not (code.endswith(("st", "nd", "rd", "th")) and code[:-2].isdigit()) and not any(
+        code == str(year) for year in table.years
+    )
 
 
 def _last_turn(window: Sequence[Message]) -> str:

@@ -1,69 +1,38 @@
 """Why a passage might answer a question: one number for each signal, and their weighted sum."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import numpy as np
 from numpy.typing import ArrayLike
 
 from llamamem.recall.dates import DAY
 from llamamem.recall.keywords import identifiers
 from llamamem.recall.passages import narrowed
+from llamamem.recall.ranking.matching import Matches, distinct
 from llamamem.recall.ranking.question import Question
+from llamamem.recall.ranking.timeframe import ANY_SESSION, Period, nearness, within
 from llamamem.recall.ranking.weights import WEIGHTS
-from llamamem.recall.table import KINDS, NO_ROW, Mask, PassageTable, Rows, Scores
+from llamamem.recall.table import MESSAGE, NO_ROW, SUMMARY, Mask, PassageTable, Rows, Scores
 
-# Dense and keyword scores by row, NaN where the row is not in that top list.
-Search = Callable[[str, Mask | None], tuple[Scores, Scores]]
-
-# How many keyword matches are read for identifiers, and how many rows a named day brings in.
+# How many keyword matches are read for identifiers, and how many rows a named time brings in.
 READ_FOR_IDENTIFIERS = 20
-ROWS_OF_A_DAY = 300
-
-
-class Matches(NamedTuple):
-    """By row: 1 for the best of a search, down to 0. One more 0 at the end stands for NO_ROW."""
-
-    dense: Scores
-    keywords: Scores
-    found: Rows
-
-    def at(self, rows: Rows) -> Scores:
-        return (self.dense[rows] + self.keywords[rows]) / np.float32(2)
-
-
-def match(
-    table: PassageTable,
-    search: Search,
-    question: Question,
-    among: Mask | None = None,
-    keep: Callable[[Rows], Rows] = lambda rows: rows,
-) -> Matches:
-    """Scores count only against each other, so any embedding model will do."""
-    texts = [question.text, *[f"{question.context} {question.text}"] * bool(question.context)]
-    dense, keywords = np.zeros((2, len(table) + 1), np.float32)
-    found, share = np.empty(0, np.intp), np.float32(1 / len(texts))
-    for text in texts:
-        similarity, bm25 = search(text, among)
-        rows = np.flatnonzero(~(np.isnan(similarity) & np.isnan(bm25)))
-        rows = _newest_copies(table, keep(rows))
-        dense[rows] += share * _scaled(
-            similarity[rows], np.fmin.reduce(similarity[rows], initial=np.inf)
-        )
-        keywords[rows] += share * _scaled(bm25[rows], 0)
-        found = np.concatenate([found, rows])
-    return Matches(dense, keywords, _distinct(found))
+ROWS_OF_A_TIME = 300
 
 
 def candidates(table: PassageTable, question: Question, matches: Matches) -> Rows:
-    """The matches, two rows to each side of them, and what was said on a named day."""
-    groups = [matches.found, *_walk(table, matches.found, "previous", 2)]
-    groups += _walk(table, matches.found, "next", 2)
-    time = table.columns["time"]
-    for start, stop in question.periods:
-        if stop - start <= DAY:
-            groups.append(np.flatnonzero((time >= start) & (time < stop + DAY))[:ROWS_OF_A_DAY])
-    rows = _distinct(np.concatenate(groups))
+    """The matches, two rows to each side, what was done about them, and the time asked about."""
+    found, columns = matches.found, table.columns
+    groups = [found, *_walk(table, found, "previous", 2), *_walk(table, found, "next", 2)]
+    if table.requests:
+        is_matched = np.zeros(len(table), bool)
+        is_matched[columns["conversation"][found]] = True
+        outcomes = np.flatnonzero(columns["outcome"])
+        groups.append(outcomes[is_matched[columns["conversation"][outcomes]]][-ROWS_OF_A_TIME:])
+    if short := [
+        Period(start, stop + DAY * (session == ANY_SESSION), session)  # It may be told a day later.
+        for start, stop, session in question.periods
+        if stop - start <= 3.1 * DAY or question.asks_about_talk
+    ]:
+        groups.append(np.flatnonzero(within(table, short) & columns["current"])[:ROWS_OF_A_TIME])
+    rows = distinct(np.concatenate(groups))
     return np.extract(rows != NO_ROW, rows)
 
 
@@ -72,31 +41,43 @@ def signals(
 ) -> dict[str, ArrayLike]:
     """docs/recall.md says what each one means."""
     it = table.columns.take(rows)
-    own = matches.at(rows)
+    own, dense = matches.at(rows), matches.dense[rows]
     before = [matches.at(step) for step in _walk(table, rows, "previous", 4)]
     after = [matches.at(step) for step in _walk(table, rows, "next", 4)]
     previous = table.columns.take(it["previous"])
-    is_reply = previous["speaker"] != it["speaker"]
+    is_reply = (previous["speaker"] != it["speaker"]) & (it["previous"] != NO_ROW)
+    is_message = it["kind"] == MESSAGE
+    conversation = _best_of_group(own, it["conversation"])
+    near = nearness(table, question.periods, rows)
+    speaker = by_speaker(table, question, rows)
+    reports = it["outcome"] & is_message
+    is_last_report = (
+        _best_of_group(reports * (it["position"] + 1), it["conversation"]) == it["position"] + 1
+    )
+    whole = _best_of_group(own, it["source"])
     return {
         "match": np.sqrt(own),
-        "overlap": matches.dense[rows] * matches.keywords[rows],
-        "whole_message": _best_of_group(own, it["source"]),
+        "overlap": dense * matches.keywords[rows],
+        "whole_message": whole,
         "next_to_match": np.max([own, *before[:2], *after[:2]], axis=0),
         "near_match": np.max([own, *before, *after], axis=0),
-        "same_sitting": _best_of_group(own, it["sitting"]),
+        "same_conversation": conversation,
         "answers_match": before[0] * previous["asks"] * is_reply,
-        "speaker": by_speaker(table, question, rows),
-        "date": near_dates(table, question, rows),
+        "speaker": speaker,
+        "date": near,
+        "said_then": (near == 1) * question.asks_about_talk,
         "tells_when": it["tells_time"] * question.asks_when,
         "tells_which": np.log1p(it["names"]) * question.asks_which,
         "preference": it["prefers"] * question.asks_advice,
         "first_person": it["first_person"],
         "second_person": it["second_person"] * 5,
-        "opens_session": (it["position"] < 2) & (it["kind"] == KINDS.index("message")),
+        "opens_session": (it["position"] < 2) & is_message,
         "long_message": -np.log(np.maximum(it["share_of_source"], 0.1)),
+        "outcome": reports,
+        "last_outcome": is_last_report * conversation,
         "identifier": with_identifiers(table, question, matches, rows),
         "correction": it["corrects"] * np.max([own, *before], axis=0),
-        "summary": own * (it["kind"] == KINDS.index("summary")),
+        "summary": own * (it["kind"] == SUMMARY),
     }
 
 
@@ -107,29 +88,45 @@ def score(values: dict[str, ArrayLike]) -> Scores:
     return scores
 
 
+def support(table: PassageTable, question: Question, matches: Matches, rows: Rows) -> Scores:
+    """Each row's relevance, or that of the passage through which it bears on the question.
+
+    That is another piece of its message, the message that it replies to or corrects, or the request
+    of which it is the outcome.
+    """
+    it, relevance = table.columns.take(rows), matches.relevance
+    own = relevance[rows]
+    before, earlier = (relevance[step] for step in _walk(table, rows, "previous", 2))
+    is_reply = table.columns["speaker"][it["previous"]] != it["speaker"]
+    borrowed = [
+        own,
+        _best_of_group(own, it["source"]),
+        before * is_reply,
+        np.maximum(before, earlier) * it["corrects"],
+        _best_of_group(own, it["conversation"]) * it["outcome"],
+        nearness(table, question.periods, rows) * question.is_personal,
+    ]
+    supported: Scores = np.max(borrowed, axis=0)
+    return supported
+
+
 def is_among(table: PassageTable, rows: Rows, lines: Rows) -> Mask:
+    """Whether each row's `line` is one of `lines`."""
     marks = np.zeros(len(table), bool)
     marks[lines] = True
-    return marks.take(table.columns["line"][rows])
+    among: Mask = marks.take(table.columns["line"][rows])
+    return among
 
 
 def by_speaker(table: PassageTable, question: Question, rows: Rows) -> Mask:
+    """Whether each row is by the speaker whose words the question is after."""
     columns = table.columns
-    mask: Mask = columns["kind"][rows] == KINDS.index("message")
+    mask: Mask = columns["kind"][rows] == MESSAGE
     if question.speaker in ("user", "assistant"):
         mask &= columns["is_user"][rows] == (question.speaker == "user")
     else:
         mask &= columns["speaker"][rows] == table.speakers.get(question.speaker or "", -1)
     return mask
-
-
-def near_dates(table: PassageTable, question: Question, rows: Rows) -> Scores:
-    """It fades more slowly after a date than before it, since events are told afterwards."""
-    time, nearness = table.columns["time"][rows], np.zeros(len(rows), np.float32)
-    for start, stop in question.periods:
-        days = np.maximum((start - time) / 2, (time - stop) / 5).clip(0, 50 * DAY) / DAY
-        np.maximum(nearness, np.exp(-days), out=nearness)
-    return nearness
 
 
 def with_identifiers(
@@ -144,27 +141,6 @@ def with_identifiers(
     return shares
 
 
-def _scaled(scores: Scores, floor: float) -> Scores:
-    """From `floor` to the best as 0 to 1. A row that is not in the list gets 0."""
-    span = np.fmax.reduce(scores, initial=-np.inf) - floor
-    scaled: Scores = np.fmax(
-        (scores - floor) / span if span > 0 else ~np.isnan(scores), 0, dtype=np.float32
-    )
-    return scaled
-
-
-def _newest_copies(table: PassageTable, rows: Rows) -> Rows:
-    """One row of each repeated line, so that it is shown once and lifts its neighbours once."""
-    newest_first = rows[np.argsort(table.columns["time"][rows], kind="stable")[::-1]]
-    return newest_first[np.unique(table.columns["line"][newest_first], return_index=True)[1]]
-
-
-def _distinct(rows: Rows) -> Rows:
-    """Several times faster than np.unique, which hashes."""
-    rows = np.sort(rows)
-    return np.concatenate([rows[:1], rows[1:][rows[1:] != rows[:-1]]])
-
-
 def _walk(table: PassageTable, rows: Rows, direction: str, steps: int) -> list[Rows]:
     links, path = table.columns[direction], []
     for _ in range(steps):
@@ -175,5 +151,5 @@ def _walk(table: PassageTable, rows: Rows, direction: str, steps: int) -> list[R
 
 def _best_of_group(values: Scores, groups: Rows) -> Scores:
     best = np.zeros(groups.max(initial=0) + 1, np.float32)
-    np.maximum.at(best, groups, values)
+    np.maximum.at(best, groups, values.astype(np.float32, copy=False))
     return best[groups]

@@ -1,0 +1,135 @@
+"""Searches one memory for a question, and says how well each passage matches it."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from llamamem.recall.keywords import query_vector
+from llamamem.recall.ranking.question import Question
+from llamamem.recall.ranking.source import Search, Source
+from llamamem.recall.table import Mask, PassageTable, Rows, Scores
+
+
+class Calibration(NamedTuple):
+    """What an embedding model's cosines mean."""
+
+    # The cosine of two texts that have nothing to do with each other, and of two that say the same.
+    unrelated: float
+    same: float
+    english_only: bool = False
+
+
+# By a part of the model's name, in lower case.
+CALIBRATIONS = {
+    "all-minilm-l6-v2": Calibration(0.1, 0.8, english_only=True),
+    "paraphrase-multilingual-minilm-l12-v2": Calibration(0.15, 0.9),
+}
+# Any other model's cosines count as they are, apart from the noise around 0.
+UNCALIBRATED = Calibration(0.02, 1)
+# The relevance of a passage that has all of the question's keywords, if they are rare ones.
+ALL_KEYWORDS = 0.8
+# Of a long question, to share this many rare keywords is as good as to share all.
+ENOUGH_KEYWORDS = 5
+
+
+class Matches(NamedTuple):
+    """Scores by row, from 0 to 1. One more 0 at the end of each stands for NO_ROW."""
+
+    # These two are relative: the best row of each search has 1.
+    dense: Scores
+    keywords: Scores
+    # This is absolute, so it compares between questions and between memories.
+    relevance: Scores
+    found: Rows
+    # Whether a low relevance can be trusted to mean that a passage is beside the point.
+    is_calibrated: bool
+
+    def at(self, rows: Rows) -> Scores:
+        """The relative match of each row."""
+        return (self.dense[rows] + self.keywords[rows]) / np.float32(2)
+
+    @property
+    def best(self) -> float:
+        """The highest relevance."""
+        return float(self.relevance[self.found].max(initial=0))
+
+
+def match(
+    source: Source,
+    search: Search,
+    question: Question,
+    among: Mask | None = None,
+    keep: Callable[[Rows], Rows] = lambda rows: rows,
+) -> Matches:
+    """Search `among` some rows or all, and score those of the results that `keep` returns."""
+    table, name = source.table, (source.model or "").lower()
+    calibration = next((it for part, it in CALIBRATIONS.items() if part in name), UNCALIBRATED)
+    texts = [question.text, *[f"{question.context} {question.text}"] * bool(question.context)]
+    dense, keywords, relevance = np.zeros((3, len(table) + 1), np.float32)
+    found, share, has_cosines = np.empty(0, np.intp), np.float32(1 / len(texts)), False
+    for text in texts:
+        all_cosines, all_bm25 = search(text, among)
+        if calibration.english_only:  # To such a model, all that it cannot read looks alike.
+            is_unread = question.is_foreign or table.columns["foreign"]
+            all_cosines = np.where(is_unread, np.float32(np.nan), all_cosines)
+        rows = np.flatnonzero(~(np.isnan(all_cosines) & np.isnan(all_bm25)))
+        rows = _newest_copies(table, keep(rows))
+        cosines, bm25 = all_cosines[rows], all_bm25[rows]
+        lowest = float(np.fmin.reduce(cosines, initial=np.inf))
+        has_cosines = lowest < np.inf
+        by_keywords = _scaled(bm25, 0)
+        keywords[rows] += share * by_keywords
+        dense[rows] += share * (_scaled(cosines, lowest) if has_cosines else by_keywords)
+        absolute = _relevance(cosines, calibration, bm25 / _best_bm25(table, text))
+        relevance[rows] = np.maximum(relevance[rows], absolute)
+        found = np.concatenate([found, rows])
+    is_calibrated = has_cosines and calibration is not UNCALIBRATED
+    return Matches(dense, keywords, relevance, distinct(found), is_calibrated)
+
+
+def on_one_scale(matches: dict[int, Matches]) -> dict[int, Matches]:
+    """Scale down each memory's relative scores by how far its best match is behind the best."""
+    if len(matches) > 1 and (best := max(it.best for it in matches.values())):
+        for it in matches.values():
+            it.dense[:] *= it.best / best
+            it.keywords[:] *= it.best / best
+    return matches
+
+
+def distinct(rows: Rows) -> Rows:
+    """Sorted, and each once. Several times faster than np.unique, which hashes."""
+    rows = np.sort(rows)
+    return np.concatenate([rows[:1], rows[1:][rows[1:] != rows[:-1]]])
+
+
+def _relevance(cosines: Scores, calibration: Calibration, keyword_shares: Scores) -> Scores:
+    """Meaning and keywords count as two independent chances that a passage is on the subject."""
+    by_meaning = (cosines - calibration.unrelated) / (calibration.same - calibration.unrelated)
+    by_meaning = np.fmin(np.fmax(by_meaning, 0), 1)
+    by_keywords = ALL_KEYWORDS * np.fmin(np.fmax(keyword_shares, 0), 1) ** 2
+    relevance: Scores = 1 - (1 - by_meaning) * (1 - by_keywords)
+    return relevance
+
+
+def _best_bm25(table: PassageTable, text: str) -> float:
+    """The score of a passage of usual length that is the only one with the keywords of `text`."""
+    rarest = math.log(1 + (max(len(table), 1) - 0.5) / 1.5)
+    return rarest * min(max(len(query_vector(text)[0]), 1), ENOUGH_KEYWORDS)
+
+
+def _scaled(scores: Scores, floor: float) -> Scores:
+    """From `floor` to the best as 0 to 1. A row that is not in the list gets 0."""
+    span = np.fmax.reduce(scores, initial=-np.inf) - floor
+    scaled: Scores = np.fmax(
+        (scores - floor) / span if span > 0 else ~np.isnan(scores), 0, dtype=np.float32
+    )
+    return scaled
+
+
+def _newest_copies(table: PassageTable, rows: Rows) -> Rows:
+    """One row of each repeated line, so that it is shown once and lifts its neighbours once."""
+    newest_first = rows[np.argsort(table.columns["time"][rows], kind="stable")[::-1]]
+    first: Rows = np.unique(table.columns["line"][newest_first], return_index=True)[1]
+    return newest_first[first]
