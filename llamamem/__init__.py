@@ -14,6 +14,8 @@ from llamamem.errors import (
 )
 
 if TYPE_CHECKING:
+    from llamamem.agent.decisions import Decision, PendingCall
+    from llamamem.agent.marks import CallId, tool
     from llamamem.config import Config
     from llamamem.engine import Engine
     from llamamem.factory import create_engine
@@ -22,29 +24,37 @@ if TYPE_CHECKING:
     from llamamem.transcripts.rerun import rerun
 
 __all__ = [
+    "CallId",
     "Config",
     "ConfigError",
+    "Decision",
     "Engine",
     "ErasedError",
     "InputError",
     "LlamaMemError",
     "ModelError",
+    "PendingCall",
     "RecallError",
     "Session",
     "StoreError",
     "create_engine",
     "replay",
     "rerun",
+    "tool",
 ]
 
 # LlamaIndex takes a second to import, so these load on first use.
 _LAZY = {
+    "CallId": "agent.marks",
     "Config": "config",
+    "Decision": "agent.decisions",
+    "PendingCall": "agent.decisions",
     "Engine": "engine",
     "Session": "session",
     "create_engine": "factory",
     "replay": "transcripts.replay",
     "rerun": "transcripts.rerun",
+    "tool": "agent.marks",
 }
 
 

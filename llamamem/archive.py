@@ -1,14 +1,14 @@
 """All that is held on one user as JSON data, and back. docs/privacy.md has the layout."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
 
 from llamamem.errors import InputError
-from llamamem.records.codec import decode, encode, storable_json
+from llamamem.records.codec import storable_json
 from llamamem.records.convert import to_chat_message
 from llamamem.records.derived import (
     Fact,
@@ -20,101 +20,105 @@ from llamamem.records.derived import (
 )
 from llamamem.records.message import Message, count_blocks
 from llamamem.records.prompt import PromptRecord
-from llamamem.stores.contract import Read, Write
-from llamamem.stores.ledger import Ledger, until_committed
-from llamamem.stores.names import (
+from llamamem.records.session import Approval, SessionDetails
+from llamamem.records.turns import in_turn_order
+from llamamem.repository.core import Repository
+from llamamem.repository.lists import (
+    APPROVALS,
+    DETAILS,
     FACT_EDITS,
     FACTS,
-    JOURNAL,
     MESSAGES,
     PROMPTS,
     STATE,
     SUMMARIES,
-    list_name,
-    parse_list_name,
+    Change,
+    ListId,
+    replacement,
+    shared_start,
 )
-from llamamem.stores.session_log import place, replacement, shared_start
+from llamamem.repository.names import user_id_of
+from llamamem.repository.retrying import until_committed
+from llamamem.repository.tail import place
 
-# Encoded records, by the name of their list.
-Lists = dict[str, list[bytes]]
+type Records = dict[ListId[Any], list[Any]]
+
+_EXPORTED = (MESSAGES, STATE, SUMMARIES, FACTS, PROMPTS, DETAILS, APPROVALS)
+_EDITS = FACT_EDITS.of()
 
 
 class SessionArchive(msgspec.Struct):
+    """One session in an export."""
+
     session_id: str
     messages: list[Message] = []
     state: dict[str, Any] = {}
     summaries: list[Summary] = []
     fact_batches: list[FactBatch] = []
     prompts: list[PromptRecord] = []
+    details: SessionDetails | msgspec.UnsetType = msgspec.UNSET
+    approvals: list[Approval] | msgspec.UnsetType = msgspec.UNSET
 
 
 class Archive(msgspec.Struct):
-    llamamem_export: Literal[1]
+    """One user's export. Version 1 is a subset of version 2."""
+
+    llamamem_export: Literal[1, 2]
     user_id: str
     sessions: list[SessionArchive]
     fact_edits: list[FactEdit] = []
 
 
-def _read_archive(ledger: Ledger, user_id: str) -> Archive:
+def export(repository: Repository, owner: str) -> dict[str, Any]:
     """A user's records, as of one moment."""
-    names = [name for name in ledger.lists(user_id) if name != JOURNAL]
-    found = dict(zip(names, ledger.read(user_id, *map(Read, names)), strict=True))
-
-    def items(name: str) -> list[bytes]:
-        return found[name].items if name in found else []
-
-    sessions = [
-        SessionArchive(
-            session,
-            decode(items(list_name(MESSAGES, session)), Message),
-            next(iter(decode(items(list_name(STATE, session)), dict)), {}),
-            decode(items(list_name(SUMMARIES, session)), Summary),
-            decode(items(list_name(FACTS, session)), FactBatch),
-            decode(items(list_name(PROMPTS, session)), PromptRecord),
+    wanted = [_EDITS, *(it for it in repository.lists(owner) if it.kind in _EXPORTED)]
+    stored = repository.read_many(owner, wanted)
+    found = {list_id: it.records for list_id, it in zip(wanted, stored, strict=True)}
+    sessions = []
+    for name in sorted({it.session_id for it in wanted if it.session_id is not None}):
+        messages, state, summaries, facts, prompts, details, approvals = (
+            found.get(kind.of(name), []) for kind in _EXPORTED
         )
-        for session in sorted({s for _, s in map(parse_list_name, names) if s is not None})
-    ]
-    return Archive(1, user_id, sessions, decode(items(FACT_EDITS), FactEdit))
-
-
-def export(ledger: Ledger, user_id: str) -> dict[str, Any]:
-    archive = _read_archive(ledger, user_id)
-    batches = {session.session_id: session.fact_batches for session in archive.sessions}
+        session = SessionArchive(name, messages, next(iter(state), {}), summaries, facts, prompts)
+        session.details = next(iter(details), msgspec.UNSET)
+        session.approvals = approvals or msgspec.UNSET
+        sessions.append(session)
+    archive = Archive(2, user_id_of(owner), sessions, found[_EDITS])
     # For people to read. A restore works them out again from the batches and edits.
-    facts = resolve_facts(batches, archive.fact_edits)
+    facts = resolve_facts({it.session_id: it.fact_batches for it in sessions}, archive.fact_edits)
     data = msgspec.structs.asdict(archive) | {"facts": facts}
     return dict(json.loads(json.dumps(msgspec.to_builtins(data))))  # As a saved copy would be.
 
 
-def restore(ledger: Ledger, data: Mapping[str, Any], user_id: str | None = None) -> int:
-    """Add what the store lacks of an export, in one commit. Returns the messages added."""
+def parse(data: Mapping[str, Any]) -> Archive:
+    """An export, checked for all that would break later prompts, or be lost."""
     try:
         archive = msgspec.convert(data, Archive)
         _check(archive)
-        given = _lists_of(archive)
     except msgspec.ValidationError as error:
         raise InputError(f"this is not an export that this version can read: {error}") from None
     except InputError:
         raise
     except KeyError, TypeError, ValueError:
         raise InputError("the export has a damaged block or text") from None
-    user_id = archive.user_id if user_id is None else user_id
+    return archive
 
-    def attempt() -> list[Write]:
-        stored = dict(zip(given, ledger.read(user_id, *map(Read, given)), strict=True))
-        merged = _merged({name: found.items for name, found in stored.items()}, given)
-        writes = [replacement(name, stored[name], items) for name, items in merged.items()]
-        ledger.commit(user_id, *writes)
-        return writes
 
-    writes = until_committed(attempt)
-    if any(write.keep is not None for write in writes):
-        ledger.on_removal(user_id)
-    return sum(len(write.items) for write in writes if write.name.startswith(MESSAGES))
+def restore(repository: Repository, archive: Archive, owner: str) -> int:
+    """Add what the store lacks of an export, in one commit. Returns the messages added."""
+    given = _records_of(archive)
+
+    def attempt() -> list[Change]:
+        stored = dict(zip(given, repository.read_many(owner, given), strict=True))
+        merged = _merged({list_id: found.records for list_id, found in stored.items()}, given)
+        changes = [replacement(it, stored[it], records) for it, records in merged.items()]
+        repository.commit(owner, *changes, is_removal=any(it.keep is not None for it in changes))
+        return changes
+
+    return sum(len(it.records) for it in until_committed(attempt) if it.list_id.kind is MESSAGES)
 
 
 def _check(archive: Archive) -> None:
-    """Refuse what would break every later prompt, or be lost."""
     if len({session.session_id for session in archive.sessions}) < len(archive.sessions):
         raise InputError("the export lists a session twice")
     dated: list[Message | Summary | Fact] = [it.added for it in archive.fact_edits if it.added]
@@ -122,55 +126,71 @@ def _check(archive: Archive) -> None:
         dated += [*session.messages, *session.summaries]
         dated += [fact for batch in session.fact_batches for fact in batch.facts]
         for message in session.messages:
-            count_blocks(storable_json(message.blocks))
+            if _names_a_file(blocks := storable_json(message.blocks)):
+                raise InputError("the export has a block with a `path`, which names a local file")
+            count_blocks(blocks)
             to_chat_message(message)
+        if len(in_turn_order(session.messages)) < len(session.messages):
+            raise InputError("the export has a message whose `turn` is not in its session")
     if any(record.timestamp.tzinfo is None for record in dated):
         raise InputError("the export has a timestamp without a time zone")
+    for list_id, records in _records_of(archive).items():
+        list_id.kind.encode(records)
 
 
-def _lists_of(archive: Archive) -> Lists:
-    lists = {FACT_EDITS: list(map(encode, archive.fact_edits))}
-    for session in archive.sessions:
-        records: dict[str, Sequence[object]] = {
-            MESSAGES: place(session.messages, 0),
-            STATE: [storable_json(session.state)] if session.state else [],
-            SUMMARIES: session.summaries,
-            FACTS: session.fact_batches,
-            PROMPTS: session.prompts,
-        }
-        for kind, values in records.items():
-            lists[list_name(kind, session.session_id)] = list(map(encode, values))
-    return lists
+def _names_a_file(blocks: object) -> bool:
+    """Stored attachments are inlined. One with a path would send that file to the model."""
+    if isinstance(blocks, list):
+        return any(map(_names_a_file, blocks))
+    if not isinstance(blocks, dict):
+        return False
+    is_local = blocks.get("path") or str(blocks.get("url")).lower().startswith("file:")
+    return bool(is_local) or any(
+        _names_a_file(blocks.get(it)) for it in ("content", "cited_content")
+    )
 
 
-def _merged(stored: Lists, given: Lists) -> Lists:
-    removed = removal_marks(decode(stored[FACT_EDITS] + given[FACT_EDITS], FactEdit))
+def _records_of(archive: Archive) -> Records:
+    records: Records = {_EDITS: archive.fact_edits}
+    for it in archive.sessions:
+        state = [storable_json(it.state)] if it.state else []
+        details = [it.details] if it.details else []
+        lists: tuple[list[Any], ...] = (
+            *(place(it.messages, 0), state, it.summaries, it.fact_batches, it.prompts),
+            *(details, it.approvals or []),
+        )
+        records |= zip((kind.of(it.session_id) for kind in _EXPORTED), lists, strict=True)
+    return records
+
+
+def _merged(stored: Records, given: Records) -> Records:
+    removed = removal_marks(stored[_EDITS] + given[_EDITS])
     merged = {}
-    for name in given:
-        kind, session_id = parse_list_name(name)
-        ours, theirs = (_without_facts(kind, side[name], removed) for side in (stored, given))
-        messages = list_name(MESSAGES, session_id or "")
-        if kind == FACT_EDITS:
-            merged[name] = list(dict.fromkeys(ours + theirs))
-        elif kind == STATE and 0 < len(stored[messages]) < len(given[messages]):
-            merged[name] = theirs  # The session has gone on since it was last restored.
+    for list_id in given:
+        _, kind, session_id = list_id
+        ours, theirs = (_without_facts(list_id, side, removed) for side in (stored, given))
+        messages = MESSAGES.of(session_id)
+        if kind in (FACT_EDITS, APPROVALS):
+            merged[list_id] = list(dict.fromkeys(ours + theirs))
+        elif kind is STATE and 0 < len(stored[messages]) < len(given[messages]):
+            merged[list_id] = theirs  # The session has gone on since it was last restored.
         elif shared_start(ours, theirs) == min(len(ours), len(theirs)):
-            merged[name] = max(ours, theirs, key=len)
-        elif kind == MESSAGES:
+            merged[list_id] = max(ours, theirs, key=len)
+        elif kind is MESSAGES:
             raise InputError(f"session {session_id!r} holds other messages than the export does")
         else:
-            merged[name] = ours
+            merged[list_id] = ours
     return merged
 
 
-def _without_facts(kind: str, items: list[bytes], removed: set[str]) -> list[bytes]:
+def _without_facts(list_id: ListId[Any], side: Records, removed: set[str]) -> list[Any]:
     """A fact that was removed on one side must not live on in the other's records."""
-    if kind == FACT_EDITS:
-        edits = decode(items, FactEdit)
-        return [encode(it) for it in edits if not (it.added and it.added.id in removed)]
-    if kind == FACTS:
+    records = side[list_id]
+    if list_id.kind is FACT_EDITS:
+        return [it for it in records if not (it.added and it.added.id in removed)]
+    if list_id.kind is FACTS:
         return [
-            encode(replace(it, facts=tuple(f for f in it.facts if f.id not in removed)))
-            for it in decode(items, FactBatch)
+            replace(it, facts=tuple(fact for fact in it.facts if fact.id not in removed))
+            for it in records
         ]
-    return items
+    return records

@@ -1,10 +1,9 @@
 """The engine: every user's sessions, memory and facts, on one store."""
 
-import atexit
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any, Self
 
 from llama_index.core.llms import LLM
@@ -18,63 +17,88 @@ from llamamem.distill.service import Distiller
 from llamamem.distill.status import Status
 from llamamem.erasure import Eraser, Receipt
 from llamamem.errors import InputError
-from llamamem.memory.buffer import MemorySource
+from llamamem.memory.source import MemorySource
 from llamamem.models import Model
 from llamamem.recall.service import Recall
 from llamamem.records.convert import to_timestamp
 from llamamem.records.derived import Fact
 from llamamem.records.prompt import Hit, Kind
-from llamamem.session import Session
+from llamamem.repository.core import Repository
+from llamamem.repository.directory import SessionDirectory, SessionInfo
+from llamamem.repository.names import check_id, owner_of, scope_of, tenant_scope, user_id_of
+from llamamem.repository.session_log import SessionLogs
+from llamamem.runtime.twins import async_twin
+from llamamem.session import Session, check_limit
 from llamamem.stores.base import Store
-from llamamem.stores.ledger import Ledger, last_activity
-from llamamem.stores.names import MESSAGES, check_id, list_name
-from llamamem.stores.session_log import Sessions
 
 
-@dataclass(frozen=True)
-class SessionInfo:
-    session_id: str
-    messages: int
-    last_active: datetime
-
-
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Engine:
-    """Get one from `create_engine`, share it between threads, and `close` it at the end."""
+    """Get one from `create_engine`, share it between threads, and `close` it at the end.
+
+    Each method that can wait has an async twin, whose name starts with `a`.
+    """
 
     config: Config
     store: Store
-    logs: Sessions
+    logs: SessionLogs
     model: Model
     recall: Recall
     distiller: Distiller
     _runner: Runner
     _memories: MemorySource
     _eraser: Eraser
+    _facts: FactBook
+    _directory: SessionDirectory
     _resources: ExitStack
-
-    def __post_init__(self) -> None:
-        self._facts = FactBook(self.ledger)
-        atexit.register(self.close)  # Native code must not be running when the interpreter ends.
+    # What its users' owner names start with. Empty outside any tenant.
+    scope: str = ""
 
     @property
-    def ledger(self) -> Ledger:
-        return self.logs.ledger
+    def repository(self) -> Repository:
+        """The typed layer over the store. It knows users by the names that `owner` gives."""
+        return self.logs.repository
 
     @property
     def llm(self) -> LLM:
         """The configured model, for use in other LlamaIndex agents."""
         return self.model.llm
 
-    def session(self, user_id: str, session_id: str = "default") -> Session:
-        return Session(self.logs.log(user_id, session_id), self._runner, self._memories)
+    def owner(self, user_id: str) -> str:
+        """A user's name in the repository, which includes this engine's tenant."""
+        return owner_of(user_id, self.scope)
+
+    def tenant(self, name: str) -> Engine:
+        """An engine whose users are apart from all others. It is cheap, and needs no closing."""
+        scope = tenant_scope(name, self.scope)
+        store = self.store.seen_through(self.logs, scope)
+        return replace(self, scope=scope, store=store, _resources=ExitStack())
+
+    def session(
+        self,
+        user_id: str,
+        session_id: str = "default",
+        *,
+        shared: Iterable[str] = (),
+        timezone: str | None = None,
+    ) -> Session:
+        """One conversation. It also recalls from the users in `shared`, and never writes to them.
+
+        `timezone` is the user's, such as "America/Denver". Making a session stores nothing.
+        """
+        if isinstance(shared, str) or not isinstance(shared, Iterable):
+            raise InputError("`shared` takes a list of user ids")
+        log = self.logs.log(self.owner(user_id), session_id)
+        others = [it for it in dict.fromkeys(map(self.owner, shared)) if it != log.owner]
+        zone = self.config.timezone if timezone is None else timezone
+        return Session(self._memories.view(log, others, zone), self._runner)
 
     def add(self, messages: Iterable[object], user_id: str, session_id: str = "default") -> None:
         """Store messages without a reply: all of them, or none if one is bad.
 
         They may come from LlamaIndex, OpenAI's client, Anthropic's, LangChain or pydantic-ai.
         """
-        log = self.logs.log(user_id, session_id)
+        log = self.logs.log(self.owner(user_id), session_id)
         if records := to_messages(messages):
             log.append(records)
 
@@ -90,55 +114,77 @@ class Engine:
         until: datetime | str | None = None,
     ) -> list[Hit]:
         """The best matches in one user's memory, best first. Times without a zone are UTC."""
-        check_id(user_id, "user_id")
+        owner = self.owner(user_id)
         if not isinstance(query, str) or not isinstance(limit, int) or limit < 1:
             raise InputError("`search` takes a string, and a limit of 1 or more")
         start, end = (None if time is None else to_timestamp(time) for time in (since, until))
         return self.recall.search(
-            query, user_id, limit, session_id=session_id, kind=kind, since=start, until=end
+            query, owner, limit, session_id=session_id, kind=kind, since=start, until=end
         )
 
     def facts(self, user_id: str, history: bool = False) -> list[Fact]:
         """Current facts, oldest first. With `history`, superseded ones too."""
-        return self._facts.list(user_id, history)
+        return self._facts.list(self.owner(user_id), history)
 
     def add_fact(
         self, user_id: str, text: str, topic: str | None = None, standing: bool = False
     ) -> Fact:
-        fact = self._facts.add(user_id, text, topic, standing)
-        self.recall.notice(user_id)
-        return fact
+        """Add a fact by hand. It replaces the current one on `topic`, if there is one."""
+        return self._facts.add(self.owner(user_id), text, topic, standing)
 
     def remove_fact(self, user_id: str, fact_id: str) -> None:
         """Remove a fact and its history for good. The message that it quotes stays."""
-        self._facts.remove(user_id, fact_id)
+        self._facts.remove(self.owner(user_id), fact_id)
 
     def users(self) -> list[str]:
-        return self.ledger.users()
+        """The ids of this engine's users, sorted. Those of its tenants are not among them."""
+        owners = self.repository.owners(self.scope)
+        return sorted(user_id_of(owner) for owner in owners if scope_of(owner) == self.scope)
 
-    def sessions(self, user_id: str) -> list[SessionInfo]:
-        """A user's sessions, the most recently active last."""
-        heads = self.ledger.lists(user_id)
-        infos = []
-        for session_id, written in sorted(last_activity(heads).items(), key=lambda it: it[::-1]):
-            head = heads.get(list_name(MESSAGES, session_id))
-            count = head.version.length if head else 0
-            infos.append(SessionInfo(session_id, count, datetime.fromtimestamp(written, UTC)))
-        return infos
+    def sessions(
+        self,
+        user_id: str,
+        limit: int | None = None,
+        *,
+        before: str | SessionInfo | None = None,
+        where: Mapping[str, Any] | None = None,
+    ) -> list[SessionInfo]:
+        """A user's sessions, the most recently active last.
+
+        `limit` takes the newest, `before` is the first session of the previous page, and `where`
+        holds values that a session's metadata must have.
+        """
+        check_limit(limit)
+        if isinstance(before, SessionInfo):
+            before = before.session_id
+        elif before is not None:
+            check_id(before, "before")
+        if not isinstance(where, Mapping | None):
+            raise InputError("`where` takes a dict of metadata keys and values")
+        return self._directory.page(self.owner(user_id), limit, before, where or {})
 
     def export(self, user_id: str) -> dict[str, Any]:
-        return archive.export(self.ledger, user_id)
+        """All that is held on a user, as JSON data."""
+        return archive.export(self.repository, self.owner(user_id))
 
     def restore(self, export: Mapping[str, Any], user_id: str | None = None) -> int:
         """Add what this store lacks of an export, and return the number of messages added."""
-        return archive.restore(self.ledger, export, user_id)
+        parsed = archive.parse(export)
+        owner = self.owner(parsed.user_id if user_id is None else user_id)
+        return archive.restore(self.repository, parsed, owner)
 
     def erase(self, user_id: str, session_id: str | None = None) -> Receipt:
         """Remove a user, or one session, from every layer."""
-        check_id(user_id, "user_id")
+        owner = self.owner(user_id)
         if session_id is not None:
             check_id(session_id, "session_id")
-        return self._eraser.erase(user_id, session_id)
+        return self._eraser.erase(owner, session_id)
+
+    def erase_all(self) -> Receipt:
+        """Erase every user of this tenant, and of any tenants within it."""
+        if not self.scope:
+            raise InputError("`erase_all` erases one tenant: call it on `engine.tenant(name)`")
+        return self._eraser.erase_tenant(self.scope)
 
     def flush(self, retry_failed: bool = False) -> None:
         """Finish all pending indexing, summaries and facts, or raise what prevents it."""
@@ -150,7 +196,7 @@ class Engine:
 
     def status(self, user_id: str | None = None) -> Status:
         """Pending and failed summaries and facts, and the tokens that they have cost."""
-        return self.distiller.status(user_id)
+        return self.distiller.status(None if user_id is None else self.owner(user_id))
 
     def reindex(self, progress: Callable[[int, int], None] | None = None) -> int:
         """Rebuild the index from the store, and return the number of passages in it."""
@@ -158,11 +204,32 @@ class Engine:
 
     def close(self) -> None:
         """Release everything, promptly. The next start carries on with any pending work."""
-        atexit.unregister(self.close)
         self._resources.close()
+
+    aadd = async_twin(add)
+    asearch = async_twin(search, is_slow=True)
+    afacts = async_twin(facts)
+    aadd_fact = async_twin(add_fact)
+    aremove_fact = async_twin(remove_fact)
+    ausers = async_twin(users, is_slow=True)
+    asessions = async_twin(sessions)
+    aexport = async_twin(export, is_slow=True)
+    arestore = async_twin(restore, is_slow=True)
+    aerase = async_twin(erase, is_slow=True)
+    aerase_all = async_twin(erase_all, is_slow=True)
+    aflush = async_twin(flush, is_slow=True)
+    astatus = async_twin(status, is_slow=True)
+    areindex = async_twin(reindex, is_slow=True)
+    aclose = async_twin(close, is_slow=True)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()

@@ -9,32 +9,29 @@ from typing import Any
 
 from llamamem.errors import StoreError
 from llamamem.recall.service import Recall
-from llamamem.records.codec import decode
-from llamamem.records.derived import FactBatch, FactEdit, Summary
-from llamamem.runtime.tracing import span
-from llamamem.runtime.worker import Worker
-from llamamem.stores.contract import Read
-from llamamem.stores.names import (
+from llamamem.repository.core import Repository, Written
+from llamamem.repository.lists import (
     FACT_EDITS,
     FACTS,
     MESSAGES,
     PROMPTS,
     STATE,
     SUMMARIES,
-    parse_list_name,
+    ListKind,
 )
-from llamamem.stores.session_log import Sessions
+from llamamem.runtime.tracing import span
+from llamamem.runtime.worker import Worker
 
 log = logging.getLogger("llamamem")
 
 LONGEST_SWEEP_SECONDS = 3600
 SCRUB_DELAY_SECONDS = 1
-# For lists whose items are not what a receipt counts: the item's type, and how many it holds.
-_COUNTERS: dict[str, tuple[type[Any], Callable[[Any], int]]] = {
-    STATE: (dict, len),
-    SUMMARIES: (Summary, lambda summary: bool(summary.text)),
-    FACTS: (FactBatch, lambda batch: len(batch.facts)),
-    FACT_EDITS: (FactEdit, lambda edit: edit.added is not None),
+# For lists whose records are not what a receipt counts: how many a record holds.
+_COUNTERS: dict[ListKind[Any], Callable[[Any], int]] = {
+    STATE: len,
+    SUMMARIES: lambda summary: bool(summary.text),
+    FACTS: lambda batch: len(batch.facts),
+    FACT_EDITS: lambda edit: edit.added is not None,
 }
 
 
@@ -42,49 +39,49 @@ _COUNTERS: dict[str, tuple[type[Any], Callable[[Any], int]]] = {
 class Receipt:
     """What an erasure removed."""
 
-    sessions: int
-    messages: int
-    state_keys: int
-    summaries: int
-    facts: int
-    prompts: int
+    sessions: int = 0
+    messages: int = 0
+    state_keys: int = 0
+    summaries: int = 0
+    facts: int = 0
+    prompts: int = 0
     # Nothing can be recalled any more, but deleted vectors are still in the index's files.
-    index_pending: bool
+    index_pending: bool = False
 
 
 class Eraser:
-    def __init__(self, logs: Sessions, recall: Recall) -> None:
-        self._logs, self._ledger, self._recall = logs, logs.ledger, recall
+    """Erases users, sessions and tenants, and clears the store's files after any removal."""
+
+    def __init__(self, repository: Repository, recall: Recall) -> None:
+        self._repository, self._recall = repository, recall
         self._worker: Worker[str] = Worker("retention", self._work)
         self._needs_scrub = False
-        self._ledger.on_removal = self._after_removal
-        if self._ledger.ttl:
-            self._worker.schedule("expire", min(self._ledger.ttl, 5))
+        repository.watch(self._scrub_soon)
+        if repository.ttl:
+            self._worker.schedule("expire", min(repository.ttl, 5))
 
-    def erase(self, user_id: str, session_id: str | None = None) -> Receipt:
+    def erase(self, owner: str, session_id: str | None = None) -> Receipt:
+        """Remove a user, or one of their sessions."""
         with span("erase"):
-            held = self._count_records(user_id, session_id)
-            # Noted first, so that the index is cleaned even if this process dies in between.
-            self._recall.before_removal(user_id)
-            if not (removed := self._ledger.erase(user_id, session_id)):
-                self._after_removal(user_id)  # Finishes an erasure that a crash cut short.
+            counts = self._remove(owner, session_id)
             self._scrub()
-        lists = [(*parse_list_name(name), head.version.length) for name, head in removed.items()]
-        return Receipt(
-            sessions=len({session for _, session, _ in lists} - {None}),
-            messages=sum(length for kind, _, length in lists if kind == MESSAGES),
-            state_keys=held[STATE],
-            summaries=held[SUMMARIES],
-            facts=held[FACTS] + held[FACT_EDITS],
-            prompts=sum(length for kind, _, length in lists if kind == PROMPTS),
-            index_pending=self._recall.purge_pending,
-        )
+        return Receipt(**counts, index_pending=self._recall.purge_pending)
+
+    def erase_tenant(self, scope: str) -> Receipt:
+        """Remove every user in a tenant, each in one commit."""
+        counts: Counter[str] = Counter()
+        with span("erase"):
+            for owner in self._repository.owners(scope):
+                counts.update(self._remove(owner, None))
+            self._scrub()
+        return Receipt(**counts, index_pending=self._recall.purge_pending)
 
     def expire_all(self) -> None:
-        if self._ledger.ttl:
-            self._ledger.users()  # Listing a user expires their idle sessions.
+        if self._repository.ttl:
+            self._repository.owners()  # Listing a user expires their idle sessions.
 
     def close(self) -> None:
+        """Finish the scrub that a recent removal is waiting for."""
         self._worker.close(wait=1)
         if self._needs_scrub:  # No other process knows that it is due.
             try:
@@ -92,30 +89,45 @@ class Eraser:
             except StoreError as error:
                 log.warning("removed text may stay in the store's files for now: %s", error)
 
-    def _count_records(self, user_id: str, session_id: str | None) -> Counter[str]:
-        counts: Counter[str] = Counter()
-        for name in self._ledger.lists(user_id):
-            kind, session = parse_list_name(name)
-            if kind in _COUNTERS and session_id in (None, session):
+    def _remove(self, owner: str, session_id: str | None) -> dict[str, int]:
+        held = self._count_records(owner, session_id)
+        # Noted first, so that the index is cleaned even if this process dies in between.
+        self._recall.before_removal(owner)
+        if not (removed := self._repository.erase(owner, session_id)):
+            self._recall.after_removal(owner)  # Finishes an erasure that a crash cut short.
+        for list_id, head in removed.items():
+            if list_id.kind not in _COUNTERS:
+                held[list_id.kind] += head.version.length
+        return {
+            "sessions": len({list_id.session_id for list_id in removed} - {None}),
+            "messages": held[MESSAGES],
+            "state_keys": held[STATE],
+            "summaries": held[SUMMARIES],
+            "facts": held[FACTS] + held[FACT_EDITS],
+            "prompts": held[PROMPTS],
+        }
+
+    def _count_records(self, owner: str, session_id: str | None) -> Counter[ListKind[Any]]:
+        counts: Counter[ListKind[Any]] = Counter()
+        for list_id in self._repository.lists(owner):
+            if list_id.kind in _COUNTERS and session_id in (None, list_id.session_id):
                 with suppress(StoreError):  # A damaged record must not keep a user from erasure.
-                    (found,) = self._ledger.read(user_id, Read(name))
-                    record_type, count = _COUNTERS[kind]
-                    counts[kind] += sum(map(count, decode(found.items, record_type)))
+                    records = self._repository.read(owner, list_id).records
+                    counts[list_id.kind] += sum(map(_COUNTERS[list_id.kind], records))
         return counts
 
-    def _after_removal(self, user_id: str) -> None:
-        self._logs.forget(user_id)
-        self._recall.after_removal(user_id)
-        self._needs_scrub = True
-        self._worker.schedule("scrub", SCRUB_DELAY_SECONDS)
+    def _scrub_soon(self, written: Written) -> None:
+        if written.is_removal:
+            self._needs_scrub = True
+            self._worker.schedule("scrub", SCRUB_DELAY_SECONDS)
 
     def _scrub(self) -> None:
         self._needs_scrub = False  # First, so that a removal meanwhile gets its own.
-        self._ledger.store.scrub()
+        self._repository.scrub()
 
     def _work(self, job: str) -> float | None:
         if job == "scrub":
             self._scrub()
             return None
         self.expire_all()
-        return min((self._ledger.ttl or 0) / 2, LONGEST_SWEEP_SECONDS)
+        return min((self._repository.ttl or 0) / 2, LONGEST_SWEEP_SECONDS)

@@ -1,31 +1,36 @@
 """Assembles an engine from its config. Nothing else reads the whole config."""
 
+import atexit
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from llama_index.core.base.base_retriever import BaseRetriever
 from llama_index.core.base.embeddings.base import BaseEmbedding
 from llama_index.core.llms import LLM
 
 from llamamem.agent.runner import Runner
 from llamamem.agent.search_tool import search_tool
-from llamamem.agent.tools import Toolbox, ToolLike
+from llamamem.agent.tools import ToolLike
 from llamamem.config import Config, ConfigSource, load_config
 from llamamem.config.schema import StoreConfig
+from llamamem.distill.factbook import FactBook
 from llamamem.distill.service import Distiller
 from llamamem.engine import Engine
 from llamamem.erasure import Eraser
 from llamamem.errors import ConfigError
-from llamamem.memory.buffer import MemorySource
 from llamamem.memory.builder import PromptBuilder
+from llamamem.memory.source import MemorySource
 from llamamem.memory.window import Window
 from llamamem.models import Model
 from llamamem.models.building import build_embedding, build_model
 from llamamem.recall.service import Recall
+from llamamem.repository.core import Repository
+from llamamem.repository.directory import SessionDirectory
+from llamamem.repository.leases import Leases
+from llamamem.repository.session_log import SessionLogs
 from llamamem.stores.base import Store
-from llamamem.stores.ledger import Ledger
-from llamamem.stores.session_log import Sessions
 from llamamem.stores.simple import SimpleStore
 from llamamem.stores.sqlite import FileStore
 
@@ -42,6 +47,7 @@ def create_engine(
     llm: LLM | None = None,
     embed_model: BaseEmbedding | None = None,
     tools: Sequence[ToolLike] | None = None,
+    retriever: BaseRetriever | None = None,
     store: Store | None = None,
     postprocessors: Sequence[BaseNodePostprocessor] = (),
 ) -> Engine:
@@ -50,6 +56,7 @@ def create_engine(
     _check_type("llm", llm, LLM, "a LlamaIndex LLM")
     _check_type("embed_model", embed_model, BaseEmbedding, "a LlamaIndex embedding model")
     _check_type("store", store, Store, "a llamamem.stores.base.Store, which can store a turn whole")
+    _check_type("retriever", retriever, BaseRetriever, "a LlamaIndex retriever")
     _check_type("tools", tools, Iterable, "a list of tools")
     model = build_model(config.llm) if llm is None else Model.of(llm)
     if embed_model is None and config.recall.enabled:
@@ -60,12 +67,14 @@ def create_engine(
         if store is None:
             store = _open_store(config.store)
             resources.callback(store.close)
-        ledger = Ledger(store, config.store.ttl)
-        resources.callback(setattr, ledger, "closed", True)
-        logs = Sessions(ledger, window.token_limit)
+        repository = Repository(store, config.store.ttl)
+        resources.callback(repository.close)
+        leases = Leases(repository)
+        resources.callback(leases.close)
+        logs = SessionLogs(repository, window.token_limit)
 
         recall = Recall(
-            ledger,
+            repository,
             config.recall,
             folder=_index_folder(config, store),
             max_facts=config.facts.max_facts if config.facts.enabled else 0,
@@ -80,32 +89,36 @@ def create_engine(
             config.facts,
             summary_model=_distilling_model(config, config.summaries.model, llm, model),
             fact_model=_distilling_model(config, config.facts.model, llm, model),
-            on_result=recall.notice,
         )
         resources.callback(distiller.close)
-        eraser = Eraser(logs, recall)
+        eraser = Eraser(repository, recall)
         resources.callback(eraser.close)
 
-        def notice(user_id: str, session_id: str) -> None:
-            recall.notice(user_id)
-            distiller.notice(user_id, session_id)
-
-        ledger.on_messages = notice
-        builder = PromptBuilder(window, recall, config.window.state_keys)
+        recall_limit = config.recall.token_limit * (config.recall.enabled or config.facts.enabled)
+        builder = PromptBuilder(window, recall, recall_limit, config.window.state_keys)
         searches = config.recall.enabled and config.recall.search_tool
-        runner = Runner(
-            model,
-            Toolbox([*(tools or ()), *([search_tool(recall)] if searches else [])]),
-            builder,
-            system_prompt=config.system_prompt,
-            max_tool_steps=config.max_tool_steps,
-            recall_limit=config.recall.token_limit,
-        )
+        own_tools = [search_tool(recall)] if searches else []
+        runner = Runner(config, leases, model, tools or (), own_tools, retriever)
         resources.callback(runner.close)
-        memories = MemorySource(store, logs, builder, eraser.erase)
         distiller.start()
-        parts = (model, recall, distiller, runner, memories, eraser)
-        return Engine(config, store, logs, *parts, resources.pop_all())
+        # Native code must not be running when the interpreter ends.
+        owned = resources.pop_all()
+        atexit.register(owned.close)
+        owned.callback(atexit.unregister, owned.close)
+        return Engine(
+            config=config,
+            store=store,
+            logs=logs,
+            model=model,
+            recall=recall,
+            distiller=distiller,
+            _runner=runner,
+            _memories=MemorySource(store, logs, builder, eraser.erase),
+            _eraser=eraser,
+            _facts=FactBook(repository),
+            _directory=SessionDirectory(repository),
+            _resources=owned,
+        )
 
 
 def _open_store(config: StoreConfig) -> Store:

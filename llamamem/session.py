@@ -1,105 +1,179 @@
 """One conversation of one user."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Unpack
 
 from llama_index.core.base.llms.types import ChatMessage
 from llama_index.core.chat_engine.types import BaseChatEngine
+from llama_index.core.tools import BaseTool
 from pydantic_core import core_schema
 
+from llamamem.agent.decisions import PendingCall, pending_calls
+from llamamem.agent.opening import Asked, History, Opening, open_turn, to_question
+from llamamem.agent.prompting import TurnPrompts
 from llamamem.agent.replies import Reply, StreamingReply
-from llamamem.agent.runner import Runner
+from llamamem.agent.runner import ChatOptions, Runner
+from llamamem.agent.stream import TurnStream
+from llamamem.agent.tools import ToolLike
 from llamamem.agent.turn import Turn
 from llamamem.errors import InputError
-from llamamem.memory.buffer import MemorySource, SessionMemory
+from llamamem.memory.buffer import SessionMemory
 from llamamem.memory.explanation import Explanation, explain_turn
-from llamamem.memory.merge import store_history
-from llamamem.records.codec import encode
-from llamamem.records.convert import to_history, to_message
-from llamamem.records.derived import Summary
+from llamamem.memory.source import SessionView
+from llamamem.records.codec import storable_json, storable_text
+from llamamem.records.convert import to_history, to_timestamp
+from llamamem.records.derived import Summary, recap_of
 from llamamem.records.message import Message
-from llamamem.runtime.threads import in_thread
+from llamamem.repository import branching, directory
+from llamamem.repository.lists import FACTS
+from llamamem.repository.names import check_id, user_id_of
+from llamamem.repository.open_turn import OpenTurn
+from llamamem.repository.state import SessionState
+from llamamem.runtime.loops import HOME
+from llamamem.runtime.pools import QUICK
 from llamamem.runtime.tracing import untraced
-from llamamem.stores import branching
-from llamamem.stores.session_log import SessionLog
-from llamamem.stores.state import SessionState
-
-Question = str | ChatMessage
-History = Sequence[ChatMessage] | None
+from llamamem.runtime.twins import async_twin
 
 
 class Session(BaseChatEngine):
     """Get one from `engine.session`. It keeps nothing itself, so threads and tasks can share it.
 
-    A failed call stores nothing, except the tool steps that ran. Repeating a `turn_id` returns
-    the stored reply, or goes on after the stored steps. Of a `chat_history`, what is new is stored.
+    Each method that can wait has an async twin, whose name starts with `a`.
     """
 
-    def __init__(self, log: SessionLog, runner: Runner, memories: MemorySource) -> None:
-        self.user_id, self.session_id = log.key
-        self.state = SessionState(log)
-        self._log, self._runner, self._memories = log, runner, memories
+    def __init__(self, view: SessionView, runner: Runner) -> None:
+        self._view, self._log, self._runner = view, view.log, runner
+        # `owner` is the user's name in the repository, which includes their tenant.
+        self.owner, self.session_id = view.log.key
+        self.user_id = user_id_of(self.owner)
+        self.state = SessionState(view.log)
 
     def __repr__(self) -> str:
         return f"Session(user_id={self.user_id!r}, session_id={self.session_id!r})"
 
     @untraced
     def chat(
-        self, message: Question, chat_history: History = None, turn_id: str | None = None
+        self,
+        message: Asked,
+        chat_history: History = None,
+        turn_id: str | None = None,
+        **options: Unpack[ChatOptions],
     ) -> Reply:
-        return _reply(self._turn(message, chat_history, turn_id))
+        """Answer a message, or carry on after a list of decisions on pending calls.
+
+        A failed call stores nothing but its tool steps. Repeating a `turn_id` gives the stored
+        reply, or goes on after the stored steps. Of a `chat_history`, what is new is stored, and
+        system messages are sent with this call.
+        """
+        return HOME.wait_for(self._answer(self._open(message, chat_history, turn_id, options)))
 
     @untraced
     async def achat(
-        self, message: Question, chat_history: History = None, turn_id: str | None = None
+        self,
+        message: Asked,
+        chat_history: History = None,
+        turn_id: str | None = None,
+        **options: Unpack[ChatOptions],
     ) -> Reply:
-        turn = await self._async_turn(message, chat_history, turn_id)
-        try:
-            return await asyncio.wrap_future(in_thread(lambda: _reply(turn)))
-        except asyncio.CancelledError:
-            turn.is_stopped = True
-            raise
+        """As `chat`. Cancelling closes the model's request, and lets running tools finish."""
+        return await self._answer(
+            await QUICK.run(self._open, message, chat_history, turn_id, options)
+        )
 
     @untraced
     def stream_chat(
-        self, message: Question, chat_history: History = None, turn_id: str | None = None
+        self,
+        message: Asked,
+        chat_history: History = None,
+        turn_id: str | None = None,
+        **options: Unpack[ChatOptions],
     ) -> StreamingReply:
-        return StreamingReply(self._runner, self._turn(message, chat_history, turn_id))
+        """As `chat`, but it returns at once. Read `response_gen` or `events()` to the end."""
+        return self._stream(self._open(message, chat_history, turn_id, options), HOME.loop)
 
     @untraced
     async def astream_chat(
-        self, message: Question, chat_history: History = None, turn_id: str | None = None
+        self,
+        message: Asked,
+        chat_history: History = None,
+        turn_id: str | None = None,
+        **options: Unpack[ChatOptions],
     ) -> StreamingReply:
-        return StreamingReply(self._runner, await self._async_turn(message, chat_history, turn_id))
+        """As `stream_chat`. Read `async_response_gen()` or `stream_events()` to the end."""
+        opening = await QUICK.run(self._open, message, chat_history, turn_id, options)
+        return self._stream(opening, asyncio.get_running_loop())
 
     def chat_repl(self) -> None:
         """Chat in the terminal, going on from where the session stands."""
         _repl(lambda message: print(self.chat(message), end=""))
 
     def streaming_chat_repl(self) -> None:
+        """As `chat_repl`, with replies printed as they come."""
         _repl(lambda message: self.stream_chat(message).print_response_stream())
+
+    def pending(self) -> list[PendingCall]:
+        """The calls that wait for approval, whichever process made them."""
+        return pending_calls(self._log)
+
+    def bind(self, tools: Iterable[ToolLike]) -> list[BaseTool]:
+        """The tools for a stock agent: they get this session, and each step is stored as it runs.
+
+        Run the agent with `memory=session.memory`.
+        """
+        from llamamem.agent.binding import bind
+
+        return bind(tools, self, self.memory, self._runner)
 
     @cached_property
     def memory(self) -> SessionMemory:
-        return self._memories.memory(self._log)
+        """This session as a `ChatMemoryBuffer`, for any LlamaIndex agent or chat engine."""
+        return SessionMemory.of(self._view)
 
     @property
     def chat_history(self) -> list[ChatMessage]:
         """Every stored message, exactly as said."""
         return to_history(self.messages())
 
-    def messages(self) -> list[Message]:
-        """The stored records, with their times and token counts."""
-        return list(self._log.read().messages)
+    def messages(self, limit: int | None = None, before: str | None = None) -> list[Message]:
+        """The stored messages, oldest first: the newest `limit`, before the one with that id."""
+        check_limit(limit)
+        if before is not None:
+            check_id(before, "before")
+        return self._log.page(limit, before)
+
+    def describe(self, title: str | None = None, metadata: Mapping[str, Any] | None = None) -> None:
+        """Set what `engine.sessions` shows, without moving the session in that list.
+
+        Keys that `metadata` leaves out stay. An empty title, or a value of None, removes one.
+        """
+        if not isinstance(title, str | None):
+            raise InputError(f"a title is a string, not {type(title).__name__}")
+        if not isinstance(metadata, Mapping | None) or any(
+            type(it) is not str for it in metadata or ()
+        ):
+            raise InputError("metadata is a dict whose keys are strings")
+        title = title and storable_text(title)
+        directory.describe(self._log, title, storable_json(dict(metadata or {})))
 
     def summaries(self) -> list[Summary]:
-        return [summary for summary in self._log.summaries() if summary.text]
+        """The summaries of the session's older parts, and last that of the whole, if it has one."""
+        batches = self._log.repository.read(self.owner, FACTS.of(self.session_id)).records
+        return [it for it in (*self._log.summaries(), recap_of(batches)) if it and it.text]
 
-    def preview(self, message: Question) -> Explanation:
-        """The prompt that `chat` would send. Calls no language model, and stores nothing."""
-        return self._runner.prompt(self._log, self._log.tail(), [_question(message, None)])
+    def preview(
+        self,
+        message: str | ChatMessage,
+        now: datetime | str | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Explanation:
+        """The prompt that `chat` would send at `now`. Calls no language model; stores nothing."""
+        question = to_question(message, self._view.zone)
+        prompts = TurnPrompts(self.memory, self._runner.settings(options), self._runner.config)
+        moment = None if now is None else to_timestamp(now, self._view.zone)
+        return prompts.build(OpenTurn(self._log, *self._log.fenced_tail(), question), now=moment)
 
     def explain(self, turn: int | str = -1) -> Explanation:
         """What a past turn's prompt held. `turn` counts from 1, back from -1, or is a `turn_id`."""
@@ -111,59 +185,48 @@ class Session(BaseChatEngine):
 
     def fork(self, session_id: str) -> Session:
         """Copy this session, with its state, to a new one of the same user."""
-        target = self._log.sessions.log(self.user_id, session_id)
+        target = self._log.logs.log(self.owner, session_id)
         branching.fork(self._log, target)
-        return Session(target, self._runner, self._memories)
+        return Session(self._view._replace(log=target), self._runner)
 
     @untraced
     def reset(self) -> None:
         """Erase this session, with all that was derived from it."""
         self.memory.reset()
 
+    apending = async_twin(pending)
+    amessages = async_twin(messages)
+    adescribe = async_twin(describe)
+    asummaries = async_twin(summaries)
+    apreview = async_twin(preview, is_slow=True)
+    aexplain = async_twin(explain)
+    arewind = async_twin(rewind)
+    afork = async_twin(fork)
+    areset = async_twin(reset, is_slow=True)
+
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: Any) -> core_schema.CoreSchema:
         """Lets `FunctionTool.from_defaults` read a tool that takes a session."""
         return core_schema.any_schema()
 
-    def _turn(
-        self,
-        message: Question,
-        history: History,
-        turn_id: str | None,
-        loop: asyncio.AbstractEventLoop | None = None,
-    ) -> Turn:
-        question = _question(message, turn_id)
-        given = list(map(to_message, history or ()))
-        if given and (given[-1].role, given[-1].blocks) == (question.role, question.blocks):
-            given.pop()  # Chat UIs often add the question to their history before they ask it.
-        if given:
-            store_history(self._log, given, may_replace=False)
-        return Turn(self._runner, self._log, question, self, loop)
+    def _open(
+        self, message: Asked, history: History, turn_id: str | None, options: ChatOptions
+    ) -> Opening:
+        return open_turn(self._view, message, history, turn_id, self._runner.settings(options))
 
-    async def _async_turn(self, message: Question, history: History, turn_id: str | None) -> Turn:
-        loop = asyncio.get_running_loop()
-        make = partial(self._turn, message, history, turn_id, loop)
-        return await asyncio.wrap_future(in_thread(make))
+    async def _answer(self, opening: Opening) -> Reply:
+        turn = Turn(self._runner, opening, self, self.memory)
+        return Reply(turn, await turn.run())
+
+    def _stream(self, opening: Opening, loop: asyncio.AbstractEventLoop) -> StreamingReply:
+        make_turn = partial(Turn, self._runner, opening, self, self.memory)
+        return StreamingReply(TurnStream(self._runner, make_turn, loop))
 
 
-def _question(message: Question, turn_id: str | None) -> Message:
-    if turn_id is not None and not (isinstance(turn_id, str) and turn_id.isprintable() and turn_id):
-        raise InputError("turn_id must be a string of printable characters, and not empty")
-    given = {"role": "user", "content": message} if isinstance(message, str) else message
-    if not isinstance(message, str | ChatMessage):
-        raise InputError(f"a message is a string or a ChatMessage, not {type(message).__name__}")
-    question = to_message(given, turn_id=turn_id)
-    if question.role != "user":
-        raise InputError(f"`chat` takes a user message, not one with the role {question.role}")
-    encode(question)  # Refuse one that is too large now, not after paying for its reply.
-    return question
-
-
-def _reply(turn: Turn) -> Reply:
-    message = turn.complete()
-    if message is None:
-        raise asyncio.CancelledError
-    return Reply(turn, message)
+def check_limit(limit: object) -> None:
+    """Refuse a page size that is not None or a positive whole number."""
+    if limit is not None and (type(limit) is not int or limit < 1):
+        raise InputError("limit must be a whole number, 1 or more")
 
 
 def _repl(answer: Callable[[str], None]) -> None:

@@ -9,6 +9,9 @@ from pathlib import Path
 
 from llama_index.llms.openai.utils import to_openai_message_dicts
 
+from llamamem.repository.lists import JOURNAL, parse_list_name
+from llamamem.repository.names import BOOKKEEPING
+
 ROOT = Path(__file__).parent.parent
 WINDOW_ONLY = {name: {"enabled": False} for name in ("recall", "summaries", "facts")}
 
@@ -95,3 +98,13 @@ def deductible_facts(prompt):
         for number, quote in stated
     ]
     return json.dumps({"facts": facts, "summary": "They talked.", "overall": "They talked."})
+
+
+def raw_list(name):
+    """A list of bytes, for tests of stores."""
+    return parse_list_name(name)._replace(kind=JOURNAL)
+
+
+def stored_users(store):
+    """Those in the store itself, without its bookkeeping."""
+    return [name for name in store.users() if not name.startswith(BOOKKEEPING)]

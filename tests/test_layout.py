@@ -9,6 +9,7 @@ from tests.helpers import ROOT, run_python
 # Each may import only from its own line's earlier names and from the lines above it.
 LAYERS = """
 errors runtime config records dialects
+stores.contract repository
 stores models
 recall
 memory
@@ -20,11 +21,15 @@ cli __main__
 """.split()  # noqa: SIM905
 
 
+def layer_of(parts):
+    return ".".join(parts) if ".".join(parts) in LAYERS else parts[0]
+
+
 def imported_at_run_time(node):
     if isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test):
         return
     if isinstance(node, ast.ImportFrom) and node.module.startswith("llamamem."):
-        yield node.module.split(".")[1]
+        yield layer_of(node.module.split(".")[1:])
     for child in ast.iter_child_nodes(node):
         yield from imported_at_run_time(child)
 
@@ -32,7 +37,7 @@ def imported_at_run_time(node):
 def test_imports_point_one_way():
     package, upward = ROOT / "llamamem", []
     for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
-        own = LAYERS.index(path.relative_to(package).parts[0].removesuffix(".py"))
+        own = LAYERS.index(layer_of(path.relative_to(package).with_suffix("").parts))
         imported = imported_at_run_time(ast.parse(path.read_text(encoding="utf-8")))
         upward += [(path.name, name) for name in imported if LAYERS.index(name) > own]
     assert upward == []

@@ -78,7 +78,7 @@ def test_a_bad_or_clashing_export_changes_nothing(memory_engine):
     with pytest.raises(InputError, match="holds other messages"):
         memory_engine.restore(data, "b")
     with pytest.raises(InputError, match="llamamem_export"):
-        memory_engine.restore({**data, "llamamem_export": 2}, "c")
+        memory_engine.restore({**data, "llamamem_export": 3}, "c")
     with pytest.raises(InputError, match="twice"):
         memory_engine.restore({**data, "sessions": data["sessions"] * 2}, "c")
     data["sessions"][0]["messages"][0]["timestamp"] = "2024-01-01T00:00:00"
@@ -165,8 +165,9 @@ def test_erasing_a_session_leaves_no_text_in_other_records(open_on_store, script
 
 
 def test_a_damaged_record_does_not_prevent_erasure(memory_engine):
-    memory_engine.ledger.commit("a", Write("messages:s", [b"{bad"]), Write("state:s", [b"{bad"]))
-    assert memory_engine.erase("a").messages == 1
+    memory_engine.add([user("Hi")], "a", "other")
+    memory_engine.store.commit("a", [Write("messages:s", [b"{bad"]), Write("state:s", [b"{bad"])])
+    assert memory_engine.erase("a").messages == 2
     assert memory_engine.users() == []
 
 

@@ -22,6 +22,7 @@ def engine(tmp_path, scripted_llm):
 
 def test_all_of_it_reads_as_it_was_exported(engine):
     exports = json.loads((FIXTURE / "exports.json").read_text(encoding="utf-8"))
+    exports = [export | {"llamamem_export": 2} for export in exports]
     assert [engine.export(user_id) for user_id in engine.users()] == exports
 
 

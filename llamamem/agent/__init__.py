@@ -1,1 +1,1 @@
-"""The runner: one turn from question to stored reply. It is synchronous, and threads carry it."""
+"""The runner: one turn, from the question to its stored reply. `turn.py` is the place to start."""

@@ -1,163 +1,178 @@
-"""LlamaIndex's response types, with what the turn knows about its prompt."""
+"""LlamaIndex's response types, with what the turn knows about itself."""
 
 import asyncio
-import queue
-import threading
+import json
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator
-from concurrent.futures import Future
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Generator, Iterator
+from contextlib import aclosing, closing
 from functools import cached_property
+from typing import Any
 
 from llama_index.core.chat_engine.types import AgentChatResponse, StreamingAgentChatResponse
 
-from llamamem.agent.runner import Runner
-from llamamem.agent.turn import Turn
-from llamamem.errors import ErasedError, InputError
-from llamamem.memory.explanation import Explanation
-from llamamem.records.convert import to_message
+from llamamem.agent.decisions import PendingCall
+from llamamem.agent.stream import END, TurnStream
+from llamamem.agent.turn import STEP_ENDED, Turn
+from llamamem.errors import InputError
+from llamamem.memory.explanation import Explanation, explain_turn
+from llamamem.models import TokenUsage
+from llamamem.records.calls import calls_with_results
 from llamamem.records.message import Message
-from llamamem.runtime.threads import in_thread
-from llamamem.stores.turns import Superseded
+from llamamem.runtime.loops import HOME
+from llamamem.runtime.pools import QUICK
 
 
-class _Explained:
+class TurnResults:
+    """What whole and streamed replies both tell. A stream has all of it once it is read."""
+
     _turn: Turn
     # True if the reply broke off: at the model's length limit, or with its stream.
     cut = False
 
     @cached_property
     def explanation(self) -> Explanation:
-        return self._turn.explanation
+        """What the turn's last prompt held. A repeated turn built none, so its record is read."""
+        stored = self._turn.stored
+        return self._turn.prompts.last or explain_turn(stored.log, stored.question)
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        """Why the model may have seen less than is stored, such as a failed index."""
-        return self._turn.warnings
+        """Calls whose outcome is unknown, and why recall may have found less than is stored."""
+        unknown = [
+            f"the outcome of the call {call.key} to {call.name} is unknown; it was not run again"
+            for call, result in calls_with_results(self._turn.stored.messages)
+            if result and result.outcome == "unknown"
+        ]
+        prompt = self._turn.prompts.last
+        return (*unknown, *(prompt.warnings if prompt else ()))
+
+    @property
+    def pending(self) -> list[PendingCall]:
+        """The calls that wait for approval. If there are any, the turn has no answer yet."""
+        return self._turn.pending
+
+    @property
+    def usage(self) -> TokenUsage:
+        """The tokens of all the model calls that this request made."""
+        return self._turn.usage
+
+    @property
+    def output(self) -> Any:
+        """An instance of the call's `output_cls`, or None without one."""
+        return self._turn.output
+
+    def _text(self, reply: Message | None) -> str:
+        """While calls wait, it is whatever the model said as it made them."""
+        steps = [it for it in self._turn.stored.messages if it.waiting]
+        return (reply or steps[-1]).text
 
 
-class Reply(_Explained, AgentChatResponse):
-    def __init__(self, turn: Turn, message: Message) -> None:
-        self._turn, self.cut = turn, message.cut
-        metadata = {"warnings": list(turn.warnings), "cut": message.cut}
-        super().__init__(response=message.text, sources=turn.sources, metadata=metadata)
+class Reply(TurnResults, AgentChatResponse):
+    """What `chat` returns. `response` is the text, and `sources` are the tools' outputs."""
+
+    def __init__(self, turn: Turn, reply: Message | None) -> None:
+        self._turn, self.cut = turn, bool(reply and reply.cut)
+        metadata = {"warnings": list(self.warnings), "cut": self.cut}
+        super().__init__(self._text(reply), turn.calls.sources, metadata=metadata)
+        self.source_nodes = turn.source_nodes
 
 
-class _Stream:
-    """The model writes on a thread. The reader stores the reply, so only what it read is kept."""
+class StreamingReply(TurnResults, StreamingAgentChatResponse):
+    """Read it to its end, as text or events. If you stop early, what you read is stored as cut."""
 
-    def __init__(self, runner: Runner, turn: Turn) -> None:
-        self._runner, self._turn = runner, turn
-        self.deltas: queue.SimpleQueue[str | None] = queue.SimpleQueue()  # None ends it.
-        self.wake: Callable[[], object] = lambda: None
-        self.read = ""
-        self._written = self._step_start = 0
-        self._lock = threading.Lock()
-        self._has_ended = False
-        runner.open_streams.add(self.abandon)
-        self._reply: Future[Message | None] = in_thread(self._write)
-        self._reply.add_done_callback(lambda _: self._put(None))
-
-    def finish(self) -> Message:
-        """Once all is read: store the reply, or raise what broke the stream."""
-        if self._reply.exception() is not None:
-            self._end(self._partial() if self.read[self._step_start :] else None)
-        reply = self._reply.result() or self._partial()
-        self._end(reply)
-        return reply
-
-    def abandon(self) -> None:
-        self._turn.is_stopped = True
-        has_failed = self._reply.done() and self._reply.exception() is not None
-        with suppress(ErasedError):
-            self._end(None if has_failed and not self.read else self._partial())
-
-    def abandon_soon(self) -> None:
-        """For the garbage collector, which may be running inside one of our own locks."""
-        if not self._has_ended:
-            threading.Thread(target=self.abandon, name="llamamem stream").start()
-
-    def _write(self) -> Message | None:
-        reply = self._turn.stream(self._put, self._start_step)
-        if reply and self._written == self._step_start:
-            self._put(reply.text)  # It was stored before, or is a tool's own result.
-        return reply
-
-    def _put(self, delta: str | None) -> None:
-        if delta != "":
-            self._written += len(delta or "")
-            self.deltas.put(delta)
-            with suppress(RuntimeError):  # The reader's loop has closed.
-                self.wake()
-
-    def _start_step(self) -> None:
-        self._step_start = self._written  # Text before a tool call is stored with that call.
-
-    def _partial(self) -> Message:
-        return to_message({"role": "assistant", "content": self.read[self._step_start :]}, cut=True)
-
-    def _end(self, reply: Message | None) -> None:
-        with self._lock:
-            has_ended, self._has_ended = self._has_ended, True
-            self._runner.open_streams.discard(self.abandon)
-            if reply and not has_ended:
-                with suppress(Superseded):  # A repeat of this turn_id has answered it.
-                    self._turn.store(reply)
-
-
-class StreamingReply(_Explained, StreamingAgentChatResponse):
-    """Read it to its end. If you stop early, what you read is stored and marked as cut."""
-
-    def __init__(self, runner: Runner, turn: Turn) -> None:
+    def __init__(self, stream: TurnStream) -> None:
         super().__init__()
-        self._turn, self.sources = turn, turn.sources
-        self._stream = _Stream(runner, turn)
-        weakref.finalize(self, self._stream.abandon_soon).atexit = False
+        self._stream, self._turn = stream, stream.turn
+        weakref.finalize(self, stream.abandon_soon).atexit = False
 
     @property
     def response_gen(self) -> Generator[str]:
-        if self._turn.loop:  # Blocking that loop would stop the turn's async tools.
-            raise InputError("read what `astream_chat` returns with `async_response_gen()`")
-        try:
-            while not self.is_done and (delta := self._stream.deltas.get()) is not None:
-                yield self._count(delta)
-            self._finish()
-        finally:
-            self.close()
+        """The text, piece by piece."""
+        with closing(self._read()) as events:
+            yield from (event for event in events if isinstance(event, str))
 
     async def async_response_gen(self) -> AsyncGenerator[str]:
-        stream, arrived, loop = self._stream, asyncio.Event(), asyncio.get_running_loop()
-        stream.wake = lambda: loop.call_soon_threadsafe(arrived.set)
-        try:
-            while not self.is_done:
-                if stream.deltas.empty():
-                    await arrived.wait()
-                    arrived.clear()
-                elif (delta := stream.deltas.get()) is not None:
-                    yield self._count(delta)
-                else:
-                    await asyncio.shield(asyncio.wrap_future(in_thread(self._finish)))
-        finally:
-            if not self.is_done:
-                await asyncio.shield(asyncio.wrap_future(in_thread(self.close)))
+        """As `response_gen`."""
+        async with aclosing(self._aread()) as events:
+            async for event in events:
+                if isinstance(event, str):
+                    yield event
+
+    def events(self) -> Generator[Any]:
+        """`AgentStream`, `ToolCall`, `ToolCallResult`, `InputRequiredEvent`, and tools' own."""
+        with closing(self._read()) as events:
+            yield from map(self._as_event, events)
+        yield from self._input_required()
+
+    async def stream_events(self) -> AsyncGenerator[Any]:
+        """As `events`."""
+        async with aclosing(self._aread()) as events:
+            async for event in events:
+                yield self._as_event(event)
+        for event in self._input_required():
+            yield event
 
     def close(self) -> None:
         """Stop reading. The turn is stored by the time this returns."""
         if not self.is_done:
             self.is_done = self.cut = True
             self._stream.abandon()
+            self.sources = self._turn.calls.sources
+
+    async def aclose(self) -> None:
+        """As `close`."""
+        if not self.is_done:
+            self._stream.stop()
+            await asyncio.shield(asyncio.wrap_future(QUICK.submit(self.close)))
 
     def __str__(self) -> str:
         return self.response
 
-    def _count(self, delta: str) -> str:
-        self._stream.read += delta
-        self.response = self.unformatted_response = self._stream.read
-        return delta
+    def _read(self) -> Generator[object]:
+        if self._stream.loop is not HOME.loop:  # Blocking that loop would stop the turn.
+            raise InputError("read what `astream_chat` returns with `async_response_gen()`")
+        try:
+            while not self.is_done and (event := self._stream.next()) is not END:
+                if event is not STEP_ENDED:
+                    yield self._noted(event)
+            self._finish()
+        finally:
+            self.close()
+
+    async def _aread(self) -> AsyncGenerator[object]:
+        try:
+            while not self.is_done and (event := await self._stream.anext()) is not END:
+                if event is not STEP_ENDED:
+                    yield self._noted(event)
+            await asyncio.shield(asyncio.wrap_future(QUICK.submit(self._finish)))
+        finally:
+            await self.aclose()
+
+    def _noted(self, event: object) -> object:
+        if isinstance(event, str):
+            self.response = self.unformatted_response = self.response + event
+        return event
 
     def _finish(self) -> None:
         if not self.is_done:
             self.is_done = self.cut = True
-            reply = self._stream.finish()
-            self.response, self.cut = reply.text, reply.cut
-            self.set_source_nodes()
+            try:
+                reply = self._stream.finish()
+            finally:
+                self.sources, self.source_nodes = self._turn.calls.sources, self._turn.source_nodes
+            self.response, self.cut = self._text(reply), bool(reply and reply.cut)
+
+    def _as_event(self, event: object) -> object:
+        if not isinstance(event, str):
+            return event
+        from llama_index.core.agent.workflow import AgentStream
+
+        return AgentStream(delta=event, response=self.response, current_agent_name="Agent")
+
+    def _input_required(self) -> Iterator[object]:
+        from llama_index.core.workflow import InputRequiredEvent
+
+        for call in self.pending:
+            prefix = f"Approve {call.name}({json.dumps(call.arguments, ensure_ascii=False)})? "
+            fields: dict[str, Any] = {"prefix": prefix, "call": call}
+            yield InputRequiredEvent(**fields)

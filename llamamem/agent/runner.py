@@ -1,113 +1,115 @@
-"""What all of an engine's turns share: the model, the tools, and the prompt."""
+"""What all of an engine's turns share: the defaults for a call, and the work that is under way."""
 
-import os
-import threading
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Coroutine, Iterable, Sequence
 from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from functools import cached_property
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypedDict
 
-from llama_index.core.base.llms.types import ChatMessage
+from llama_index.core.base.base_retriever import BaseRetriever
+from llama_index.core.llms import LLM
+from pydantic import BaseModel
 
-from llamamem.agent.tools import Toolbox
-from llamamem.memory.builder import PromptBuilder
-from llamamem.memory.explanation import Explanation
+from llamamem.agent.tools import Tool, Toolbox, ToolLike
+from llamamem.config import Config
+from llamamem.errors import ConfigError, InputError
 from llamamem.models import Model
-from llamamem.records.message import Message, count_blocks, text_block
-from llamamem.records.prompt import Recalled
-from llamamem.runtime.fair_pool import FairPool
+from llamamem.repository.leases import Leases
 from llamamem.runtime.forking import restart_after_fork
-from llamamem.stores.session_log import SessionLog, Tail
-from llamamem.stores.turns import TurnIndex
+from llamamem.runtime.loops import HOME
+
+if TYPE_CHECKING:
+    from llamamem.agent.stream import TurnStream
 
 # How long `close` waits for running tools, whose results would otherwise go unrecorded.
 TOOL_WAIT_SECONDS = 30
-CORE_WAIT_SECONDS = 0.5
+
+
+class ChatOptions(TypedDict, total=False):
+    """What a chat method takes for one call, in place of the engine's. None keeps the engine's."""
+
+    # An empty one sends none.
+    system_prompt: str | None
+    tools: Iterable[ToolLike] | None
+    llm: LLM | None
+    retriever: BaseRetriever | None
+    # The reply must be JSON for this pydantic class, and `reply.output` is an instance of it.
+    output_cls: type[BaseModel] | None
+
+
+@dataclass(frozen=True)
+class TurnSettings:
+    """`ChatOptions`, checked, and filled in from the engine."""
+
+    system_prompt: str
+    tools: Toolbox
+    model: Model
+    retriever: BaseRetriever | None
+    output_cls: type[BaseModel] | None = None
+
+
+_OPTION_TYPES: dict[str, tuple[type, str]] = {
+    "system_prompt": (str, "a string"),
+    "tools": (Iterable, "a list of tools"),
+    "llm": (LLM, "a LlamaIndex LLM"),
+    "retriever": (BaseRetriever, "a LlamaIndex retriever"),
+    "output_cls": (type(BaseModel), "a pydantic model class"),
+}
 
 
 class Runner:
+    """One for each engine."""
+
     def __init__(
         self,
+        config: Config,
+        leases: Leases,
         model: Model,
-        toolbox: Toolbox,
-        builder: PromptBuilder,
-        *,
-        system_prompt: str | None,
-        max_tool_steps: int,
-        recall_limit: int,
+        tools: Iterable[ToolLike],
+        own_tools: Sequence[ToolLike],
+        retriever: BaseRetriever | None,
     ) -> None:
-        self.toolbox, self.max_tool_steps = toolbox, max_tool_steps
-        self.model = model
-        self.turn_index = TurnIndex()
-        self._builder, self._system_prompt = builder, system_prompt
-        self._limits = {"window": builder.window.token_limit, "recall": recall_limit}
+        """`own_tools` are those that the config switches on. Every turn has them."""
+        self.config, self.leases = config, leases
+        self._own_tools = list(map(Tool, own_tools))
+        toolbox = Toolbox([*tools, *self._own_tools])
+        self._defaults = TurnSettings(config.system_prompt or "", toolbox, model, retriever)
         self.after_fork()
         restart_after_fork(self)
 
     def after_fork(self) -> None:
-        self._running_tools: set[Future[None]] = set()
-        self._cores = FairPool(range((os.cpu_count() or 1) + 1), CORE_WAIT_SECONDS)
-        self._guard = threading.Lock()
-        self._turn_locks: weakref.WeakValueDictionary[object, threading.Lock] = (
-            weakref.WeakValueDictionary()
-        )
-        # For each stream that has not ended: how to end it.
-        self.open_streams: set[Callable[[], None]] = set()
+        """A child has none of its parent's turns."""
+        self._detached: set[Future[Any]] = set()
+        # The streams that have not ended, by session, oldest first.
+        self.streams: dict[tuple[str, str], list[TurnStream]] = {}
 
-    def prompt(
-        self,
-        log: SessionLog,
-        tail: Tail,
-        turn: Sequence[Message],
-        recalled: Recalled | None = None,
-        other_tokens: int = 0,
-    ) -> Explanation:
-        """The prompt for the next model call of `turn`."""
-        cut = {message.id for message in turn if message.cut}
-        if cut:  # A turn that is tried again starts its reply afresh.
-            tail = tail._replace(messages=[m for m in tail.messages if m.id not in cut])
-            turn = [message for message in turn if not message.cut]
-        with self.on_a_core():
-            prompt = self._builder.build(
-                log, tail, turn, recalled=recalled, other_tokens=other_tokens
-            )
-        messages = prompt.chat_messages()
-        if self._system_prompt:
-            messages.insert(0, ChatMessage(role="system", content=self._system_prompt))
-        return Explanation.of(prompt, log.session_id, messages, self._system_tokens, self._limits)
+    def settings(self, options: ChatOptions) -> TurnSettings:
+        """The settings for one call. A wrong option is an `InputError`."""
+        given: dict[str, Any] = {name: it for name, it in options.items() if it is not None}
+        if unknown := options.keys() - _OPTION_TYPES.keys():
+            raise InputError(f"there is no option {min(unknown)}; use {', '.join(_OPTION_TYPES)}")
+        for name, value in given.items():
+            kind, wanted = _OPTION_TYPES[name]
+            if not isinstance(value, kind):
+                raise InputError(f"`{name}` must be {wanted}, not {type(value).__name__}")
+        if "llm" in given:
+            given["model"] = Model.of(given.pop("llm"))
+        if "tools" in given:
+            try:
+                given["tools"] = Toolbox([*given["tools"], *self._own_tools])
+            except ConfigError as error:
+                raise InputError(str(error)) from None
+        return replace(self._defaults, **given) if given else self._defaults
 
-    @contextmanager
-    def on_a_core(self) -> Iterator[None]:
-        """Where turns queue when the cores are full, so that background work need not join them."""
-        with ExitStack() as held:
-            if self._builder.recall.is_local:
-                with suppress(TimeoutError):  # Those ahead are waiting for something, not working.
-                    held.enter_context(self._cores.borrow())
-            yield
-
-    @contextmanager
-    def running_tools(self) -> Iterator[None]:
-        stored: Future[None] = Future()
-        self._running_tools.add(stored)
-        try:
-            yield
-        finally:
-            self._running_tools.discard(stored)
-            stored.set_result(None)
-
-    def one_at_a_time(self, log: SessionLog, turn_id: str | None) -> AbstractContextManager[object]:
-        """Makes a repeat of a running turn wait for it, so that its tools do not run twice."""
-        if turn_id is None:
-            return nullcontext()
-        with self._guard:
-            return self._turn_locks.setdefault((*log.key, turn_id), threading.Lock())
+    def detach[T](self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        """Begin work that outlives a cancelled turn, and that `close` waits for."""
+        future = HOME.start(work)
+        self._detached.add(future)
+        future.add_done_callback(self._detached.discard)
+        return future
 
     def close(self) -> None:
-        for end in list(self.open_streams):
-            end()
-        wait(list(self._running_tools), TOOL_WAIT_SECONDS)
-
-    @cached_property
-    def _system_tokens(self) -> int:
-        return count_blocks([text_block(self._system_prompt)]) if self._system_prompt else 0
+        """End the open streams, and wait for running tools and for results that are not stored."""
+        for streams in list(self.streams.values()):
+            for stream in list(streams):
+                stream.abandon()
+        wait(list(self._detached), TOOL_WAIT_SECONDS)

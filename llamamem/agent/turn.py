@@ -1,181 +1,219 @@
 """One turn: build the prompt, ask the model, run its tools, and store each part as it ends."""
 
 import asyncio
-from collections.abc import Callable
-from concurrent.futures import wait
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from functools import cache, partial
+from itertools import count
+from typing import Any
 
-from llama_index.core.base.llms.types import ChatMessage, TextBlock
-from llama_index.core.tools import ToolOutput
+from llama_index.core.base.llms.types import ChatMessage
+from llama_index.core.schema import NodeWithScore
+from pydantic import BaseModel
 
+from llamamem.agent.calls import CallRunner
+from llamamem.agent.context import tool_context
+from llamamem.agent.decisions import PendingCall, pending_calls, store_decisions
+from llamamem.agent.opening import Opening, check_same_question
+from llamamem.agent.output import InvalidOutput, second_chance, validated
+from llamamem.agent.prompting import TurnPrompts
+from llamamem.agent.runner import Runner
+from llamamem.agent.tools import Caller
+from llamamem.agent.turn_lease import TurnLease
 from llamamem.errors import InputError, ModelError
-from llamamem.memory.explanation import Explanation, explain_turn
-from llamamem.memory.repair import results_after
-from llamamem.models import ModelReply
-from llamamem.records.codec import encode
-from llamamem.records.convert import to_message
-from llamamem.records.message import Block, Message, is_reply, total_tokens
-from llamamem.runtime.loops import HOME
-from llamamem.runtime.threads import in_thread
+from llamamem.memory.buffer import SessionMemory
+from llamamem.memory.documents import as_node, documents_in, seen, stored_documents
+from llamamem.models import TokenUsage
+from llamamem.records.calls import calls_with_results
+from llamamem.records.message import Message, is_reply
+from llamamem.repository.lists import PROMPTS, Change
+from llamamem.repository.open_turn import Superseded
+from llamamem.runtime.loops import HOME, TOOLS
+from llamamem.runtime.pools import QUICK, SLOW
 from llamamem.runtime.tracing import span
-from llamamem.stores.session_log import SessionLog
-from llamamem.stores.turns import OpenTurn, Superseded
 
-if TYPE_CHECKING:
-    from llamamem.agent.runner import Runner
+# Given to `emit` when the text so far turns out not to be the reply.
+STEP_ENDED = object()
+_numbers = count()
 
 
 class Turn:
+    """`emit`, if given, gets each piece of text as a string, and each other event as it is."""
+
     def __init__(
         self,
         runner: Runner,
-        log: SessionLog,
-        question: Message,
+        opening: Opening,
         session: object,
-        loop: asyncio.AbstractEventLoop | None = None,
+        memory: SessionMemory,
+        emit: Callable[[object], None] | None = None,
     ) -> None:
-        """`session` is what tools are handed, and `loop` is where async tools run."""
-        self._runner, self._log, self._question = runner, log, question
-        self._session, self.loop = session, loop
-        self._open: OpenTurn | None = None
-        self._explanation: Explanation | None = None
-        self.sources: list[ToolOutput] = []
-        # Set from another thread, once nobody waits for the reply any more.
-        self.is_stopped = False
+        self._runner, self._opening, self._emit = runner, opening, emit
+        self.stored, self._settings = opening.turn, opening.settings
+        self.lease = TurnLease(runner.leases, self.stored)
+        self.prompts = TurnPrompts(memory, self._settings, runner.config)
+        self._pool = SLOW if self._settings.retriever else memory.pool
+        context = cache(partial(tool_context, emit))
+        caller = Caller(
+            session, context, lambda: TOOLS.loop if self._loop is HOME.loop else self._loop
+        )
+        self.calls = CallRunner(self.stored, self._settings.tools, caller, self._detach, emit)
+        self._decisions = opening.decisions
+        self.number = next(_numbers)
+        self.usage = TokenUsage()
+        self.output: BaseModel | None = None
+        self.pending: list[PendingCall] = []
+        self.source_nodes: list[NodeWithScore] = []
+        # False while it may still be waiting for another process that has the same turn.
+        self.has_begun = not (self.stored.question.turn_id or self._decisions)
 
-    @property
-    def explanation(self) -> Explanation:
-        """Of the last prompt. A repeated `turn_id` built none, so its record is read."""
-        return self._explanation or explain_turn(self._log, self._question.turn_id or -1)
-
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        return self._explanation.warnings if self._explanation else ()
-
-    def complete(self) -> Message | None:
-        """Get the reply and store it. None if the turn was stopped."""
-        return self._run(None, lambda: None, store_reply=True)
-
-    def stream(
-        self, on_delta: Callable[[str], None], on_step: Callable[[], None]
-    ) -> Message | None:
-        """Get the reply, but leave it to the stream's reader to `store` what was really read."""
-
-        def forward(delta: str) -> bool:
-            on_delta(delta)
-            return not self.is_stopped
-
-        return self._run(forward, on_step, store_reply=False)
+    async def run(self) -> Message | None:
+        """The reply, or None if calls wait for approval. A stream's reader stores the reply."""
+        self._loop = asyncio.get_running_loop()
+        try:
+            with span("turn") as counts:
+                if not self.has_begun and not self._stored_reply():
+                    await self.lease.acquire()
+                    await QUICK.run(self.stored.reload)
+                self.has_begun = True
+                reply = await self._until_answered()
+                counts.update(self.prompts.last.tokens if self.prompts.last else {})
+            await self._collect_documents()
+            return reply
+        finally:
+            self.lease.release()
 
     def store(self, reply: Message) -> None:
-        turn = self._open or self._begin()
-        if not is_reply(turn.messages[-1]):
-            record = self._explanation.record(turn.question, reply) if self._explanation else None
-            with self._runner.on_a_core():
-                turn.save([reply], record)
+        """Store the reply, with the record of its prompt. It may raise `Superseded`."""
+        if self._stored_reply():
+            return
+        also = []
+        if prompt := self.prompts.last:
+            record = prompt.record(self.stored.question, reply)
+            also.append(Change(PROMPTS.of(self.stored.log.session_id), [record]))
+            also += [seen(self.stored, prompt.documents)] if prompt.documents else []
+        self._let_earlier_streams_go_first()
+        self.stored.save([reply], *also)
 
-    def _begin(self) -> OpenTurn:
-        self._open = OpenTurn(self._log, self._question, self._runner.turn_index)
-        if self._open.question.blocks != self._question.blocks:
-            raise InputError(f"turn_id {self._question.turn_id!r} was used for another message")
-        return self._open
-
-    def _run(
-        self, on_delta: Callable[[str], bool] | None, on_step: Callable[[], None], store_reply: bool
-    ) -> Message | None:
-        with self._runner.one_at_a_time(self._log, self._question.turn_id), span("turn") as counts:
-            while True:
-                try:
-                    reply = self._answer(self._begin(), on_delta, on_step)
-                    counts.update(self._explanation.tokens if self._explanation else {})
-                    if reply and store_reply and not self.is_stopped:
-                        self.store(reply)
-                    return reply
-                except Superseded:  # Another process ran the same turn_id: go on from its work.
-                    self._explanation = None
-
-    def _answer(
-        self, turn: OpenTurn, on_delta: Callable[[str], bool] | None, on_step: Callable[[], None]
-    ) -> Message | None:
-        if is_reply(turn.messages[-1]):
-            return turn.messages[-1]
-        direct = self._resume_calls(turn)
-        retry: list[ChatMessage] = []
-        for steps_left in range(self._runner.max_tool_steps, -1, -1):
-            if direct or self.is_stopped:
-                return direct
-            self._explanation = self._runner.prompt(
-                self._log,
-                turn.before,
-                turn.messages,
-                self._explanation.recalled if self._explanation else None,
-                total_tokens([to_message(message) for message in retry]),
-            )
-            ask: Any = partial(self._runner.model.reply, tools=self._runner.toolbox.tools)
-            step: ModelReply = HOME.wait_for(
-                ask(self._explanation.messages + retry, on_delta=on_delta)
-            )
-            if not step.retry and not step.message.tool_calls:
-                return step.message
-            on_step()
-            retry = step.retry
-            if steps_left and not retry and not self.is_stopped:
-                direct = self._run_calls(turn, step.message.tool_calls, step.message)
-        raise ModelError(f"no reply after max_tool_steps ({self._runner.max_tool_steps}) steps")
-
-    def _resume_calls(self, turn: OpenTurn) -> Message | None:
-        """Run the calls of the last stored step that have no result yet."""
-        steps = [index for index, message in enumerate(turn.messages) if message.tool_calls]
-        if not steps:
-            return None
-        calls, results = (
-            turn.messages[steps[-1]].tool_calls,
-            results_after(turn.messages, steps[-1]),
-        )
-        unanswered = [call for call, found in zip(calls, results, strict=True) if not found]
-        return self._run_calls(turn, unanswered) if unanswered else None
-
-    def _run_calls(
-        self, turn: OpenTurn, calls: list[Block], step: Message | None = None
-    ) -> Message | None:
-        """Run the calls side by side. Returns the reply, if a tool's result is to be the reply."""
-
-        def run(call: Block) -> ToolOutput:
-            output = self._runner.toolbox.run(call, self._session, self._context, self.loop)
-            extras = {"tool_call_id": call["tool_call_id"], "name": call["tool_name"]}
-            result = ChatMessage(role="tool", blocks=output.blocks, additional_kwargs=extras)
-            turn.save([*filter(None, [step]), _storable_result(result)])
-            return output
-
-        with self._runner.running_tools():
-            others = [in_thread(partial(run, call)) for call in calls[1:]]
+    async def _until_answered(self) -> Message | None:
+        while True:
             try:
-                outputs = [run(calls[0])]
-            finally:
-                wait(others)
-            outputs += [other.result() for other in others]
-        self.sources += outputs
-        for output in outputs:
-            if self._runner.toolbox.ends_turn(output.tool_name) and not output.is_error:
-                return to_message({"role": "assistant", "content": output.content})
-        return None
+                check_same_question(self._opening)
+                reply = await self._answer()
+                if reply and not self._emit:
+                    await QUICK.run(self.store, reply)
+                return reply
+            except Superseded:  # Another writer has taken the turn further: go on from there.
+                await QUICK.run(self.stored.reload)
+                self.prompts.last = None
 
-    @cached_property
-    def _context(self) -> object:
-        """For LlamaIndex tools that take a workflow `Context`. It lasts for the turn."""
-        from llama_index.core.agent.workflow.agent_context import SimpleAgentContext
-        from workflows.context.state_store import DictState, InMemoryStateStore
+    async def _answer(self) -> Message | None:
+        if self._decisions or not (self._stored_reply() or len(self.stored.messages) == 1):
+            await self._uncancelled(self._resume())
+        if reply := self._stored_reply():
+            return self._checked_again(reply)
+        extra: list[ChatMessage] = []
+        may_correct = True
+        for steps_left in range(self._runner.config.max_tool_steps, -1, -1):
+            if await self._is_waiting():
+                return None
+            reply = None if extra else self.calls.direct_reply()
+            if reply is None:
+                reply, extra = await self._ask(extra)
+            if reply.tool_calls or extra:
+                if steps_left and not extra:
+                    await self._take_step(reply)
+                continue
+            try:
+                return self._checked(reply)
+            except InvalidOutput as problem:
+                if not may_correct:
+                    raise ModelError("the reply does not fit `output_cls`", str(problem)) from None
+                extra, may_correct = second_chance(reply, problem), False
+        raise ModelError(
+            f"no reply after max_tool_steps ({self._runner.config.max_tool_steps}) steps"
+        )
 
-        return SimpleAgentContext(InMemoryStateStore(DictState(state={})))
+    async def _ask(self, extra: list[ChatMessage]) -> tuple[Message, list[ChatMessage]]:
+        """The model's next message, and what to add to the prompt if it must try that again."""
+        settings = self._settings
+        prompt = await self._pool.run(self.prompts.build, self.stored, extra)
+        answer = await settings.model.reply(
+            prompt.messages + extra,
+            tools=settings.tools.shown,
+            schema=settings.output_cls,
+            # JSON is held back until it is known to be valid.
+            on_delta=None if settings.output_cls else self._emit,
+        )
+        self.usage += answer.usage
+        if self._emit and (answer.retry or answer.message.tool_calls):
+            self._emit(STEP_ENDED)
+        return answer.message, answer.retry
 
+    async def _take_step(self, step: Message) -> None:
+        step = self.calls.marked(step)
+        if step.waiting:  # Whoever decides must not take our running calls for interrupted ones.
+            await self.lease.acquire()
+        if self._runner.streams:
+            await QUICK.run(self._let_earlier_streams_go_first)
+        await self._uncancelled(self.calls.run_step(step))
 
-def _storable_result(result: ChatMessage) -> Message:
-    """The tool has run, so that must be recorded even if its result is past the size limit."""
-    try:
-        message = to_message(result)
-        encode(message)
-    except InputError as error:
-        result.blocks = [TextBlock(text=f"The tool ran, but its result was not kept: {error}")]
-        return to_message(result)
-    return message
+    async def _resume(self) -> None:
+        """Carry on from the stored steps, after storing any decisions."""
+        decisions, self._decisions, approved = self._decisions, (), []
+        if decisions:
+            turn_id, tools = self._opening.turn_id, self._settings.tools
+            approved = await QUICK.run(store_decisions, self.stored, decisions, turn_id, tools)
+        await self.calls.resume(approved)
+
+    async def _is_waiting(self) -> bool:
+        calls = calls_with_results(self.stored.messages)
+        unanswered = {call.key for call, result in calls if not result}
+        pending = await QUICK.run(pending_calls, self.stored.log) if unanswered else []
+        self.pending = [call for call in pending if call.id in unanswered]
+        if unanswered and not self.pending:  # Somebody has decided or refused them meanwhile.
+            raise Superseded
+        return bool(self.pending)
+
+    def _stored_reply(self) -> Message | None:
+        return next(filter(is_reply, self.stored.messages), None)
+
+    def _checked(self, reply: Message) -> Message:
+        if self._settings.output_cls:
+            reply, self.output = validated(reply, self._settings.output_cls)
+        return reply
+
+    def _checked_again(self, stored_reply: Message) -> Message:
+        try:
+            self._checked(stored_reply)
+        except InvalidOutput as problem:
+            raise InputError(f"the stored reply does not fit `output_cls`: {problem}") from None
+        return stored_reply
+
+    async def _collect_documents(self) -> None:
+        """Those of this try as they came, and those of earlier tries from the store."""
+        prompt, turn = self.prompts.last, self.stored
+        self.source_nodes += prompt.documents if prompt else ()
+        if prompt and not any(message.is_from_documents for message in turn.messages):
+            return
+        stored = await QUICK.run(stored_documents, turn.log, turn.question.id)
+        self.source_nodes += [as_node(it) for it in stored if not (prompt or it.result_id)]
+        results = [result for _, result in calls_with_results(turn.messages) if result]
+        for result, output in zip(results, self.calls.sources, strict=True):
+            recorded = [as_node(it) for it in stored if it.result_id == result.id]
+            self.source_nodes += documents_in(output) or recorded
+
+    def _let_earlier_streams_go_first(self) -> None:
+        """A stream that nobody reads yet was still asked before this turn."""
+        for stream in list(self._runner.streams.get(self.stored.log.key, ())):
+            if stream.is_unread and stream.turn.number < self.number:
+                stream.keep_place()
+
+    def _detach(self, work: Coroutine[Any, Any, None]) -> Future[None]:
+        future = self._runner.detach(work)
+        self.lease.keep_until(future)
+        return future
+
+    async def _uncancelled(self, work: Coroutine[Any, Any, None]) -> None:
+        """A tool that has begun is run to its end and recorded, whatever becomes of the turn."""
+        await asyncio.shield(asyncio.wrap_future(self._detach(work)))

@@ -161,6 +161,12 @@ class FactsConfig(Section):
     prompt: str | None = None
 
 
+class DocumentsConfig(Section):
+    """The passages of a `retriever`."""
+
+    token_limit: Count = 1500
+
+
 class Config(Section):
     llm: LLMConfig | None = LLMConfig()
     system_prompt: str | None = "You are a helpful assistant."
@@ -171,6 +177,7 @@ class Config(Section):
     recall: RecallConfig = RecallConfig()
     summaries: SummariesConfig = SummariesConfig()
     facts: FactsConfig = FactsConfig()
+    documents: DocumentsConfig = DocumentsConfig()
 
     def with_changes(self, **sections: dict[str, Any]) -> Self:
         """A copy in which the named sections have these values. They are not checked."""

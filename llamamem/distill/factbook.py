@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -10,11 +11,17 @@ from llamamem.distill.claims import MAX_FACT_CHARS, topic_name
 from llamamem.distill.topics import own_topic
 from llamamem.distill.wording import gist
 from llamamem.errors import InputError
-from llamamem.records.codec import decode, encode, new_id, storable_text
+from llamamem.records.codec import new_id, storable_text
 from llamamem.records.derived import Fact, FactBatch, FactEdit, digest, resolve_facts, stated_facts
-from llamamem.stores.contract import Read, Version, Write
-from llamamem.stores.ledger import Ledger, until_committed
-from llamamem.stores.names import FACT_EDITS, FACTS, check_id, list_name, parse_list_name
+from llamamem.repository.core import Repository
+from llamamem.repository.lists import (
+    FACT_EDITS,
+    FACTS,
+    Change,
+    ListId,
+)
+from llamamem.repository.retrying import until_committed
+from llamamem.stores.contract import Version
 
 
 @dataclass(frozen=True)
@@ -23,19 +30,17 @@ class FactLog:
 
     batches: dict[str, list[FactBatch]]
     edits: list[FactEdit]
-    versions: dict[str, Version]
+    versions: dict[ListId[Any], Version]
 
     @classmethod
-    def read(cls, ledger: Ledger, user_id: str) -> FactLog:
-        check_id(user_id, "user_id")
-        parsed = map(parse_list_name, ledger.lists(user_id))
-        sessions = [session for kind, session in parsed if kind == FACTS and session is not None]
-        names = [FACT_EDITS, *(list_name(FACTS, session) for session in sessions)]
-        edits, *found = slices = ledger.read(user_id, *map(Read, names))
+    def read(cls, repository: Repository, user_id: str) -> FactLog:
+        lists = [it for it in repository.lists(user_id) if it.kind is FACTS]
+        names: list[ListId[Any]] = [FACT_EDITS.of(), *lists]
+        edits, *found = stored = repository.read_many(user_id, names)
         return cls(
-            {s: decode(part.items, FactBatch) for s, part in zip(sessions, found, strict=True)},
-            decode(edits.items, FactEdit),
-            {name: part.version for name, part in zip(names, slices, strict=True)},
+            {it.session_id or "": part.records for it, part in zip(lists, found, strict=True)},
+            edits.records,
+            {name: part.version for name, part in zip(names, stored, strict=True)},
         )
 
     def resolved(self) -> list[Fact]:
@@ -57,12 +62,12 @@ def marks(fact: Fact) -> set[str]:
 
 
 class FactBook:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
 
     def list(self, user_id: str, history: bool = False) -> list[Fact]:
         """Current facts, oldest first. `history` adds those that were superseded."""
-        log = FactLog.read(self._ledger, user_id)
+        log = FactLog.read(self._repository, user_id)
         return log.resolved() if history else log.current()
 
     def add(
@@ -85,7 +90,7 @@ class FactBook:
             standing=bool(standing),
             gist=gist(text),
         )
-        self._ledger.commit(user_id, Write(FACT_EDITS, [encode(FactEdit(added=fact))]))
+        self._repository.commit(user_id, Change(FACT_EDITS.of(), [FactEdit(added=fact)]))
         # A repeat is logged but not listed, so the caller gets the fact that is.
         listed = (f for f in reversed(self.list(user_id, True)) if f.topic == topic)
         return next((f for f in listed if f.gist == fact.gist), fact)
@@ -94,28 +99,29 @@ class FactBook:
         """Delete a fact with its history and repeats, for good. The messages stay."""
 
         def attempt() -> None:
-            log = FactLog.read(self._ledger, user_id)
+            log = FactLog.read(self._repository, user_id)
             stated = log.stated()
             topic = next((fact.topic for fact in stated if fact.id == fact_id), None)
             if topic is None:
                 raise InputError("this user has no fact with that id")
-            self._ledger.commit(user_id, *_removal(log, [f for f in stated if f.topic == topic]))
+            self._repository.commit(
+                user_id, *_removal(log, [f for f in stated if f.topic == topic]), is_removal=True
+            )
 
         until_committed(attempt)
-        self._ledger.on_removal(user_id)
-        self._ledger.store.scrub()
+        self._repository.scrub()
 
 
-def _removal(log: FactLog, doomed: Sequence[Fact]) -> list[Write]:
+def _removal(log: FactLog, doomed: Sequence[Fact]) -> list[Change]:
     ids = {fact.id for fact in doomed}
     edits = [edit for edit in log.edits if not (edit.added and edit.added.id in ids)]
     edits.append(FactEdit(removed=tuple(sorted(set().union(*map(marks, doomed))))))
-    writes = [Write(FACT_EDITS, list(map(encode, edits)), 0, log.versions[FACT_EDITS])]
+    writes = [Change(FACT_EDITS.of(), edits, 0, log.versions[FACT_EDITS.of()])]
     for session_id, batches in log.batches.items():
-        name = list_name(FACTS, session_id)
+        name = FACTS.of(session_id)
         kept = [replace(b, facts=tuple(f for f in b.facts if f.id not in ids)) for b in batches]
         if kept != batches:
-            writes.append(Write(name, list(map(encode, kept)), 0, log.versions[name]))
+            writes.append(Change(name, kept, 0, log.versions[name]))
     return writes
 
 

@@ -20,10 +20,13 @@ from llamamem.records.codec import new_id
 from llamamem.records.derived import Fact, FactBatch, Usage, digest, removal_marks
 from llamamem.records.message import Message
 from llamamem.records.tokens import count_tokens
+from llamamem.repository.lists import (
+    FACT_EDITS,
+    FACTS,
+    Change,
+)
 from llamamem.runtime.loops import HOME
 from llamamem.runtime.pools import QUICK
-from llamamem.stores.contract import Write
-from llamamem.stores.names import FACT_EDITS, FACTS
 
 INSTRUCTIONS = """\
 List the lasting facts that the user states about themselves: identity, family, health, work, \
@@ -72,7 +75,7 @@ class Findings(NamedTuple):
 
 
 class Facts(Task[FactBatch]):
-    kind, record = FACTS, FactBatch
+    kind, lists = FACTS.name, FACTS
 
     def __init__(self, model: Model, config: FactsConfig) -> None:
         super().__init__(model)
@@ -97,7 +100,7 @@ class Facts(Task[FactBatch]):
         before = cursor.read(max(start - 1, 0), start)
         found = Findings()
         if utterances := _utterances([*before, *batch], start - len(before), start):
-            known = _relevant(FactLog.read(session.ledger, session.user_id).current(), utterances)
+            known = _relevant(FactLog.read(session.repository, session.owner).current(), utterances)
             found = self._ask(utterances, known, wanted)
             # A small model may copy the known facts back in place of reading the messages.
             if known and found.dropped and not found.statements and wanted():
@@ -105,13 +108,13 @@ class Facts(Task[FactBatch]):
                 usage, dropped = found.usage + again.usage, found.dropped + again.dropped
                 found = again._replace(usage=usage, dropped=dropped)
 
-        def finish() -> tuple[FactBatch, Sequence[Write]]:
+        def finish() -> tuple[FactBatch, Sequence[Change]]:
             facts: list[Fact] = []
             guards = []
             if found.statements:
                 # Read again: facts may have been added or removed during the call.
-                log = FactLog.read(session.ledger, session.user_id)
-                guards.append(Write(FACT_EDITS, expect=log.versions[FACT_EDITS]))
+                log = FactLog.read(session.repository, session.owner)
+                guards.append(Change(FACT_EDITS.of(), expect=log.versions[FACT_EDITS.of()]))
                 removed, stated = removal_marks(log.edits), log.stated()
                 for statement in found.statements:
                     if not marks(statement.fact) & removed:

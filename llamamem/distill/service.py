@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
@@ -17,14 +17,19 @@ from llamamem.distill.task import Cursor, Task
 from llamamem.errors import StoreError
 from llamamem.memory.window import Window
 from llamamem.models import Model
-from llamamem.records.codec import decode
 from llamamem.records.derived import Batch
 from llamamem.records.message import Message
+from llamamem.repository.core import Written
+from llamamem.repository.lists import (
+    FACTS,
+    MESSAGES,
+)
+from llamamem.repository.names import user_id_of
+from llamamem.repository.session_log import SessionLog, SessionLogs
+from llamamem.repository.tail import place
 from llamamem.runtime.forking import restart_after_fork
 from llamamem.runtime.worker import Worker, describe
-from llamamem.stores.contract import Head, Read
-from llamamem.stores.names import FACTS, MESSAGES, parse_list_name
-from llamamem.stores.session_log import SessionLog, Sessions, place
+from llamamem.stores.contract import Head
 
 __all__ = ["Distiller", "Status"]
 
@@ -40,16 +45,16 @@ SWEEP_REST = 4
 class Distiller:
     def __init__(
         self,
-        logs: Sessions,
+        logs: SessionLogs,
         window: Window,
         summaries: SummariesConfig,
         facts: FactsConfig,
         *,
         summary_model: Model,
         fact_model: Model,
-        on_result: Callable[[str], None],
     ) -> None:
-        self._logs, self._ledger, self._on_result = logs, logs.ledger, on_result
+        self._logs, self._repository = logs, logs.repository
+        logs.repository.watch(self._on_written)
         self._idle_seconds = facts.idle
         self._enabled: list[Task[Any]] = []
         if summaries.enabled:
@@ -75,6 +80,11 @@ class Distiller:
         for kind in self._tasks:
             self._worker.schedule((kind, user_id, session_id), NOTICE_SECONDS)
 
+    def _on_written(self, written: Written) -> None:
+        for _, kind, session_id in written.lists:
+            if kind is MESSAGES and session_id is not None:
+                self.notice(written.owner, session_id)
+
     def start(self) -> None:
         """Carry on, in the background, with what earlier runs and other processes left."""
         if self._tasks:
@@ -98,11 +108,12 @@ class Distiller:
             for session, _ in self._sessions(user):
                 for kind, task in self._tasks.items():
                     found[kind].pending += task.is_pending(task.cursor(session))
-                    (stored,) = self._ledger.read(user, Read(session.name(kind)))
-                    for batch in decode(stored.items, task.record):
+                    for batch in self._repository.read(
+                        user, task.lists.of(session.session_id)
+                    ).records:
                         if (user, batch.id) not in seen:
                             seen.add((user, batch.id))
-                            found[kind].count(user, session.session_id, batch)
+                            found[kind].count(user_id_of(user), session.session_id, batch)
         return Status(**found)
 
     def estimate(self, messages: Sequence[Message]) -> int:
@@ -126,7 +137,7 @@ class Distiller:
             return NOTICE_SECONDS
         try:
             cursor = task.cursor(session)
-            wait = self._until_idle(cursor) if kind == FACTS else None
+            wait = self._until_idle(cursor) if kind == FACTS.name else None
             return 0 if self._advance(task, cursor, finishing=wait == 0) else wait
         finally:
             lock.release()
@@ -157,13 +168,11 @@ class Distiller:
         instead_of: Batch | None = None,
     ) -> None:
         try:
-            record = task.run(cursor, batch, instead_of)
+            task.run(cursor, batch, instead_of)
         except Exception as error:
             self._delayed_by[task.kind] = describe(error)
             raise
         self._delayed_by.pop(task.kind, None)
-        if record and record.usage.calls and not record.failure:
-            self._on_result(cursor.session.user_id)
 
     def _until_idle(self, cursor: Cursor[Any]) -> float | None:
         """None if nothing waits. A version that is new to us was written just now."""
@@ -177,7 +186,7 @@ class Distiller:
 
     def _sweep(self, _: None) -> float:
         began = time.time()
-        for user_id in self._ledger.users():
+        for user_id in self._repository.owners():
             resumed = time.monotonic()
             for session, head in self._sessions(user_id):
                 if self._sweeper.closed:
@@ -194,20 +203,20 @@ class Distiller:
             with suppress(StoreError):  # Its own job will report a damaged session.
                 if not task.is_pending(task.cursor(session)):
                     continue
-            if kind == FACTS:
+            if kind == FACTS.name:
                 self._waiting[session.key] = head
             self._worker.schedule((kind, *session.key))
 
     def _users(self, user_id: str | None) -> list[str]:
         if not self._tasks:
             return []
-        return self._ledger.users() if user_id is None else [user_id]
+        return self._repository.owners() if user_id is None else [user_id]
 
     def _sessions(self, user_id: str) -> list[tuple[SessionLog, Head]]:
         """Oldest first, so that a correction finds the fact that it corrects."""
         found = []
-        for name, head in self._ledger.lists(user_id).items():
-            kind, session_id = parse_list_name(name)
+        for name, head in self._repository.lists(user_id).items():
+            _, kind, session_id = name
             if kind == MESSAGES and session_id is not None:
                 found.append((self._logs.log(user_id, session_id), head))
         return sorted(found, key=lambda entry: entry[1].written)

@@ -19,9 +19,11 @@ from llamamem.records.codec import new_id
 from llamamem.records.derived import Summary
 from llamamem.records.message import Message, arguments_text
 from llamamem.records.tokens import first_tokens
+from llamamem.repository.lists import (
+    SUMMARIES,
+)
 from llamamem.runtime.loops import HOME
 from llamamem.runtime.pools import QUICK
-from llamamem.stores.names import SUMMARIES
 
 INSTRUCTIONS = """\
 You take notes on a conversation for an assistant that will not see it again. Keep names, \
@@ -51,7 +53,7 @@ class Notes(msgspec.Struct, frozen=True):
 
 
 class Summaries(Task[Summary]):
-    kind, record = SUMMARIES, Summary
+    kind, lists = SUMMARIES.name, SUMMARIES
 
     def __init__(self, model: Model, config: SummariesConfig, window: Window) -> None:
         super().__init__(model)

@@ -8,14 +8,19 @@ from itertools import takewhile
 
 from llamamem.distill.asking import Asker
 from llamamem.models import Model
-from llamamem.records.codec import decode, encode
 from llamamem.records.derived import Batch
 from llamamem.records.message import Message
+from llamamem.repository.lists import (
+    MESSAGES,
+    Change,
+    ListKind,
+    Span,
+    Stored,
+)
+from llamamem.repository.retrying import until_committed
+from llamamem.repository.session_log import SessionLog
 from llamamem.runtime.tracing import span
-from llamamem.stores.contract import Read, Slice, Version, Write
-from llamamem.stores.ledger import until_committed
-from llamamem.stores.names import MESSAGES
-from llamamem.stores.session_log import SessionLog
+from llamamem.stores.contract import Version
 
 log = logging.getLogger("llamamem")
 
@@ -48,13 +53,13 @@ class Cursor[B: Batch]:
 
 
 # Makes the record to commit and the guards that it rests on. It is called anew after a conflict.
-type Finish[B] = Callable[[], tuple[B, Sequence[Write]]]
+type Finish[B] = Callable[[], tuple[B, Sequence[Change]]]
 
 
 class Task[B: Batch](ABC):
     # The kind of list that it fills, and that list's records.
     kind: str
-    record: type[B]
+    lists: ListKind[B]
 
     def __init__(self, model: Model) -> None:
         self.asker = Asker(model)
@@ -79,10 +84,11 @@ class Task[B: Batch](ABC):
         """The prompt tokens that a session of these messages would cost."""
 
     def cursor(self, session: SessionLog) -> Cursor[B]:
-        messages, results = session.ledger.read(
-            session.user_id, Read(session.name(MESSAGES), 0, 0), Read(session.name(self.kind), -1)
+        messages, results = session.repository.read_many(
+            session.owner,
+            [MESSAGES.of(session.session_id).head(), Span(self.lists.of(session.session_id), -1)],
         )
-        previous = next(iter(decode(results.items, self.record)), None)
+        previous = next(iter(results.records), None)
         return Cursor(session, messages.version, previous, results.version.length)
 
     def next_batch(self, cursor: Cursor[B], finishing: bool) -> Sequence[Message]:
@@ -106,10 +112,11 @@ class Task[B: Batch](ABC):
 
     def failed_batches(self, session: SessionLog) -> list[tuple[Cursor[B], B]]:
         """Each batch that was given up, with the cursor as it stood before it."""
-        messages, results = session.ledger.read(
-            session.user_id, Read(session.name(MESSAGES), 0, 0), Read(session.name(self.kind))
+        messages, results = session.repository.read_many(
+            session.owner,
+            [MESSAGES.of(session.session_id).head(), Span(self.lists.of(session.session_id))],
         )
-        records = decode(results.items, self.record)
+        records = results.records
         return [
             (Cursor(session, messages.version, records[i - 1] if i else None, i), record)
             for i, record in enumerate(records)
@@ -122,16 +129,18 @@ class Task[B: Batch](ABC):
         """Distill one batch. Returns its record, or None if the session has moved on without it."""
         session = cursor.session
 
-        def place() -> Slice | None:
+        def place() -> Stored[B] | None:
             """The list from our record's place on, unless that place has gone or is taken."""
             if self.closed:
                 return None
-            messages, results = session.ledger.read(
-                session.user_id,
-                Read(session.name(MESSAGES), 0, 0),
-                Read(session.name(self.kind), cursor.index),
+            messages, results = session.repository.read_many(
+                session.owner,
+                [
+                    MESSAGES.of(session.session_id).head(),
+                    Span(self.lists.of(session.session_id), cursor.index),
+                ],
             )
-            there = next(iter(decode(results.items[:1], self.record)), None)
+            there = next(iter(results.records), None)
             is_free = messages.version.epoch == cursor.messages.epoch and there == instead_of
             return results if is_free else None
 
@@ -141,11 +150,11 @@ class Task[B: Batch](ABC):
             record, guards = finish()
             if not (found := place()):
                 return None
-            items, keep = [encode(record), *found.items[1:]], cursor.index if instead_of else None
-            write = Write(session.name(self.kind), items, keep, found.version)
+            items, keep = [record, *found.records[1:]], cursor.index if instead_of else None
+            write = Change(self.lists.of(session.session_id), items, keep, found.version)
             # The epoch alone, or a session that is never quiet would never get its result.
-            source = Write(session.name(MESSAGES), expect=cursor.messages.epoch)
-            session.ledger.commit(session.user_id, write, source, *guards)
+            source = Change(MESSAGES.of(session.session_id), expect=cursor.messages.epoch)
+            session.repository.commit(session.owner, write, source, *guards)
             return record
 
         with span(self.kind) as counts:

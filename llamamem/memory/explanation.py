@@ -5,23 +5,26 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from llama_index.core.base.llms.types import ChatMessage
+from llama_index.core.schema import NodeWithScore
 
 from llamamem.errors import InputError
+from llamamem.memory.documents import as_node, stored_documents
 from llamamem.memory.prompt import Prompt
-from llamamem.records.codec import decode
-from llamamem.records.derived import FactBatch, FactEdit, Summary
+from llamamem.records.derived import Summary
 from llamamem.records.message import Message, split_turns, total_tokens
 from llamamem.records.prompt import Hit, Kind, Pointer, PromptRecord, Recalled
-from llamamem.stores.contract import Read
-from llamamem.stores.names import FACT_EDITS, FACTS, MESSAGES, PROMPTS, SUMMARIES, parse_list_name
-from llamamem.stores.session_log import SessionLog
+from llamamem.repository.lists import FACT_EDITS, FACTS, MESSAGES, PROMPTS, SUMMARIES
+from llamamem.repository.names import owner_of, scope_of
+from llamamem.repository.session_log import SessionLog
 
 REMOVED = "[since removed]"
 
 
 @dataclass(frozen=True)
 class Explanation:
-    # Spent on each part: system, summary, turns, state, recalled.
+    """What one prompt held, and where its tokens went."""
+
+    # Spent on each part: system, summary, turns, state, recalled and, with a retriever, documents.
     tokens: dict[str, int]
     # The `window` limit covers summary, turns and state; the `recall` limit covers the rest.
     limits: dict[str, int]
@@ -29,11 +32,14 @@ class Explanation:
     turns: tuple[Hit, ...]
     summary: Hit | None
     recalled: Recalled
+    # The retriever's passages that were sent.
+    documents: tuple[NodeWithScore, ...] = ()
     # The prompt itself. Empty for a past turn, of which only pointers are stored.
     messages: list[ChatMessage] = field(default_factory=list, repr=False)
 
     @property
     def warnings(self) -> tuple[str, ...]:
+        """Why recall may have found less than is stored."""
         return self.recalled.warnings
 
     @classmethod
@@ -44,7 +50,9 @@ class Explanation:
         messages: list[ChatMessage],
         system_tokens: int,
         limits: dict[str, int],
+        documents: Sequence[NodeWithScore] = (),
     ) -> Self:
+        """Of a prompt that was just built."""
         turns = tuple(
             _message_hit(t[0], session_id, total_tokens(t)) for t in split_turns(prompt.messages)
         )
@@ -55,10 +63,13 @@ class Explanation:
             "state": prompt.state_section.tokens,
             "recalled": prompt.recalled.tokens,
         }
+        if "documents" in limits:
+            tokens["documents"] = prompt.documents.tokens
         summary = _rolling_hit(prompt.summary, session_id, tokens["summary"])
-        return cls(tokens, limits, turns, summary, prompt.recalled, messages)
+        return cls(tokens, limits, turns, summary, prompt.recalled, tuple(documents), messages)
 
     def record(self, question: Message, reply: Message) -> PromptRecord:
+        """What is stored of it: pointers, and no text."""
         return PromptRecord(
             question_id=question.id,
             reply_id=reply.id,
@@ -72,20 +83,22 @@ class Explanation:
         )
 
 
-def explain_turn(log: SessionLog, turn: int | str) -> Explanation:
-    """`turn` is a `turn_id`, or a number: 1 is the first turn and -1 the last."""
-    messages = log.read().messages
-    question = _find_turn(split_turns(messages), turn)[0]
-    (found,) = log.ledger.read(log.user_id, Read(log.name(PROMPTS)))
-    records = [r for r in decode(found.items, PromptRecord) if r.question_id == question.id]
+def explain_turn(log: SessionLog, turn: int | str | Message) -> Explanation:
+    """`turn` is a question, a `turn_id`, or a number: 1 is the first turn and -1 the last."""
+    question = (
+        turn if isinstance(turn, Message) else _find_turn(split_turns(log.read().history), turn)[0]
+    )
+    found = log.repository.read(log.owner, PROMPTS.of(log.session_id))
+    records = [r for r in found.records if r.question_id == question.id]
     if not records:
-        raise InputError(f"turn {turn!r} has no record of a prompt: no `chat` call answered it")
+        raise InputError("that turn has no record of a prompt: no `chat` call answered it")
     record = records[-1]
-    sources = {hit.source_id: hit for hit in _sources(log)}
+    user_ids = {None, *(pointer.owner for pointer in (*record.recalled, *record.missed))}
+    sources = {(it, hit.source_id): hit for it in user_ids for hit in _sources(log, it)}
     gone = Hit(REMOVED, 0, "message", question.timestamp, None, "", "")
 
     def follow(pointer: Pointer) -> Hit:
-        source = sources.get(pointer.source_id)
+        source = sources.get((pointer.owner, pointer.source_id))
         text = source.text[pointer.start : pointer.stop] if source else REMOVED
         shared = {name: getattr(pointer, name) for name in pointer.__struct_fields__}
         del shared["stop"]
@@ -101,9 +114,13 @@ def explain_turn(log: SessionLog, turn: int | str) -> Explanation:
     return Explanation(
         record.tokens,
         record.limits,
-        tuple(replace(sources.get(first, gone), tokens=tokens) for first, tokens in record.turns),
+        tuple(
+            replace(sources.get((None, first), gone), tokens=tokens)
+            for first, tokens in record.turns
+        ),
         _rolling_hit(summary, log.session_id, record.tokens["summary"]),
         recalled,
+        tuple(as_node(it) for it in stored_documents(log, question.id) if it.result_id is None),
     )
 
 
@@ -117,32 +134,45 @@ def _find_turn(turns: Sequence[list[Message]], wanted: int | str) -> list[Messag
     raise InputError(f"there is no turn {wanted!r}: the session has {len(turns)}")
 
 
-def _sources(log: SessionLog) -> Iterator[Hit]:
+def _sources(log: SessionLog, shared_user_id: str | None) -> Iterator[Hit]:
     """All that a pointer can lead to. The session's own come last, to win over a fork's copies."""
-    lists = {name: parse_list_name(name) for name in log.ledger.lists(log.user_id)}
+    owner = log.owner if shared_user_id is None else owner_of(shared_user_id, scope_of(log.owner))
     kinds = (MESSAGES, SUMMARIES, FACTS, FACT_EDITS)
-    names = [name for name, (kind, _) in lists.items() if kind in kinds]
-    names.sort(key=lambda name: lists[name][1] == log.session_id)
-    for name, found in zip(names, log.ledger.read(log.user_id, *map(Read, names)), strict=True):
-        kind, session_id = lists[name]
-        if kind == MESSAGES:
-            yield from (_message_hit(m, session_id, 0) for m in decode(found.items, Message))
-        elif kind == SUMMARIES:
-            for summary in decode(found.items, Summary):
-                yield Hit(summary.text, 0, "summary", summary.timestamp, session_id, "", summary.id)
-        else:
+    lists = [it for it in log.repository.lists(owner) if it.kind in kinds]
+    lists.sort(key=lambda it: it.session_id == log.session_id)
+    found = log.repository.read_many(owner, lists)
+    for (_, kind, session_id), (_, records) in zip(lists, found, strict=True):
+        if kind is MESSAGES:
+            yield from (_message_hit(message, session_id, 0) for message in records)
+            continue
+        recaps = [batch.recap for batch in records if batch.recap] if kind is FACTS else []
+        for it in records if kind is SUMMARIES else recaps:
+            yield Hit(it.text, 0, "summary", it.timestamp, session_id, "", it.id)
+        if kind is not SUMMARIES:
             facts = (
-                [fact for batch in decode(found.items, FactBatch) for fact in batch.facts]
-                if kind == FACTS
-                else [edit.added for edit in decode(found.items, FactEdit) if edit.added]
+                [fact for batch in records for fact in batch.facts]
+                if kind is FACTS
+                else [edit.added for edit in records if edit.added]
             )
-            yield from (Hit(f.text, 0, "fact", f.timestamp, session_id, "", f.id) for f in facts)
+            yield from (
+                Hit(f.statement, 0, "fact", f.timestamp, session_id, "", f.id) for f in facts
+            )
 
 
 def _message_hit(message: Message, session_id: str | None, tokens: int) -> Hit:
     kind: Kind = "tool" if message.role == "tool" else "message"
     speaker = message.name or message.role
-    return Hit(message.text, 0, kind, message.timestamp, session_id, speaker, message.id, 0, tokens)
+    return Hit(
+        message.remembered_text,
+        0,
+        kind,
+        message.timestamp,
+        session_id,
+        speaker,
+        message.id,
+        0,
+        tokens,
+    )
 
 
 def _rolling_hit(summary: Summary | None, session_id: str, tokens: int) -> Hit | None:
@@ -155,4 +185,6 @@ def _rolling_hit(summary: Summary | None, session_id: str, tokens: int) -> Hit |
 
 def _pointer(hit: Hit) -> Pointer:
     stop = hit.start + len(hit.text)
-    return Pointer(hit.kind, hit.source_id, hit.start, stop, round(hit.score, 3), hit.tokens)
+    return Pointer(
+        hit.kind, hit.source_id, hit.start, stop, round(hit.score, 3), hit.tokens, owner=hit.owner
+    )

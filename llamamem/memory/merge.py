@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from difflib import SequenceMatcher
 from itertools import chain
 
+from llamamem.errors import InputError
 from llamamem.memory.repair import CUT_NOTE, EMPTY_QUESTION, OUR_CALL_PREFIX
 from llamamem.memory.shorten import SHORTENED_NOTE
 from llamamem.records.markup import defuse, without_sections
 from llamamem.records.message import Message, text_block, with_blocks
-from llamamem.stores.ledger import until_committed
-from llamamem.stores.session_log import SessionLog, shared_start
+from llamamem.repository.fence import Fence
+from llamamem.repository.retrying import until_committed
+from llamamem.repository.session_log import SessionLog
 
 # A question or a reply, with the tool steps that follow it.
 Unit = list[Message]
@@ -17,16 +19,15 @@ Unit = list[Message]
 Key = tuple[str, str | None]
 
 
-def store_history(log: SessionLog, given: Sequence[Message], *, may_replace: bool) -> None:
+def store_history(
+    log: SessionLog, given: Sequence[Message], *, may_replace: bool, fence: Fence | None = None
+) -> None:
+    """Store what `merge` makes of the session and `given`."""
     own = [kept for message in given if (kept := _without_additions(message))]
 
     def attempt() -> None:
         stored = log.read()
-        merged = merge(stored.messages, own, may_replace) if given else []
-        if shared_start(stored.messages, merged) < len(stored.messages):
-            log.rewrite(stored, merged)
-        elif new := merged[len(stored.messages) :]:
-            log.commit(stored, new)
+        log.set_history(stored, merge(stored.history, own, may_replace) if given else [], fence)
 
     until_committed(attempt)
 
@@ -34,28 +35,83 @@ def store_history(log: SessionLog, given: Sequence[Message], *, may_replace: boo
 def merge(stored: Sequence[Message], given: Sequence[Message], may_replace: bool) -> list[Message]:
     """`stored`, with what only `given` has. `given` may be a window, stale, or longer.
 
-    With `may_replace`, edits between shared messages apply, and an unrelated history wins.
+    With `may_replace`, edits apply, and an unrelated history wins. A difference that could be an
+    edit or could be a stale history is refused, since either guess might be wrong.
     """
     if not stored:
         return list(given)
     (lead, known), (_, said) = _units(stored), _units(given)
-    known_keys = _keys(known)
-    changes = _changes(known_keys, [_unshortened(key, known_keys) for key in _keys(said)])
+    known_texts = [_text(unit) for unit in known]
+    said_texts = [_unshortened(_text(unit), known_texts) for unit in said]
+    known_keys, said_keys = _keys(known, known_texts), _keys(said, said_texts)
+    changes = _changes(known_keys, said_keys)
     if may_replace and said and not any(tag == "equal" for tag, *_ in changes):
         return list(given)
     call_ids = {call_id for message in stored for call_id in _call_ids(message)}
     units: list[Unit] = []
     for index, (tag, known_from, known_to, said_from, said_to) in enumerate(changes):
         old, new = known[known_from:known_to], said[said_from:said_to]
-        is_inner = 0 < index < len(changes) - 1
+        is_first, is_last = index == 0 and len(changes) > 1, index == len(changes) - 1
         if tag == "equal":
             steps = [step for step in new[-1][1:] if _is_new_step(step, call_ids)]
             units += [*old, steps]
-        elif may_replace and is_inner and len(old) == len(new):
-            units += new
-        else:
-            units += new + old if index == 0 and len(changes) > 1 else old + new
+        elif not (may_replace and old and said):
+            units += new + old if is_first else old + new
+        elif is_first:
+            units += _edited_start(old, new)
+        elif is_last:
+            units += _edited_end(old, new)
+        elif new or not (_is_question(old[0]) and _is_question(known[known_to])):
+            units += _applied(old, new)
+        elif any(map(_is_question, said[:said_from])):
+            raise _ambiguous("whole turns are missing from its middle")
+        else:  # A greeting, and then a window.
+            units += old
     return [*lead, *chain.from_iterable(units)]
+
+
+def _edited_start(old: list[Unit], new: list[Unit]) -> list[Unit]:
+    """`old` may only have left the window, with `new` put in front, such as a greeting."""
+    if not new or not (len(old) == len(new) or _is_same_reply(old[-1], new[-1])):
+        return new + old
+    first = max(len(old) - len(new), 0)
+    if first and not _is_question(new[0]) and _is_question(old[first - 1]):
+        first -= 1  # The reply has lost its question.
+    return old[:first] + _applied(old[first:], new)
+
+
+def _edited_end(old: list[Unit], new: list[Unit]) -> list[Unit]:
+    """`old` may have been stored after the history was read."""
+    if new and not _is_question(new[0]):
+        stop = next((i for i in range(1, len(old)) if _is_question(old[i])), len(old))
+        return _applied(old[:stop], new[:1]) + old[stop:] + new[1:]
+    if not _is_question(old[0]):
+        raise _ambiguous("it lacks the reply to its last question")
+    if len(old) == len(new) and _is_same_reply(old[-1], new[-1]):
+        raise _ambiguous("its last question differs, though the reply is the same")
+    return old + new
+
+
+def _applied(old: list[Unit], new: list[Unit]) -> list[Unit]:
+    """`new`, but with the stored records of what it left unchanged."""
+    unchanged = {(unit[0].role, _text(unit)): unit for unit in old}
+    return [unchanged.pop((unit[0].role, _text(unit)), unit) for unit in new]
+
+
+def _ambiguous(difference: str) -> InputError:
+    return InputError(
+        f"the history differs from the stored one: {difference}. That could be an edit, or a "
+        "history that is out of date, so nothing was changed. Read it again; to remove messages, "
+        "use `session.rewind` or `engine.forget`"
+    )
+
+
+def _is_question(unit: Unit) -> bool:
+    return unit[0].role == "user"
+
+
+def _is_same_reply(first: Unit, second: Unit) -> bool:
+    return not (_is_question(first) or _is_question(second)) and _text(first) == _text(second)
 
 
 def _changes(known: list[Key], said: list[Key]) -> list[tuple[str, int, int, int, int]]:
@@ -72,30 +128,35 @@ def _units(messages: Sequence[Message]) -> tuple[Unit, list[Unit]]:
     """What comes before anybody speaks, and the units after it."""
     units: list[Unit] = [[]]
     for message in messages:
-        is_reply = message.role == "assistant" and message.text and not message.tool_calls
-        if is_reply or message.role == "user":
+        is_answer = message.role == "assistant" and message.text.strip() and not message.tool_calls
+        if is_answer or message.role == "user":
             units.append([])
         units[-1].append(message)
     return units[0], units[1:]
 
 
-def _keys(units: Sequence[Unit]) -> list[Key]:
+def _text(unit: Unit) -> str:
     """The same for a stored message and for its copy in a prompt."""
+    return defuse(unit[0].text).removesuffix(CUT_NOTE).rstrip() or EMPTY_QUESTION
+
+
+def _keys(units: Sequence[Unit], texts: Sequence[str]) -> list[Key]:
     keys: list[Key] = []
     question = ""
-    for first, *_ in units:
-        text = defuse(first.text).removesuffix(CUT_NOTE).rstrip()
-        if first.role == "user":
-            question = text or EMPTY_QUESTION
-        keys.append((question, None if first.role == "user" else text))
+    for unit, text in zip(units, texts, strict=True):
+        if _is_question(unit):
+            question = text
+        keys.append((question, None if _is_question(unit) else text))
     return keys
 
 
-def _unshortened(key: Key, known: Sequence[Key]) -> Key:
-    start, is_shortened, _ = (key[1] or "").partition(SHORTENED_NOTE.lstrip())
-    whole = (it for it in reversed(known) if it[0] == key[0] and it[1] is not None)
-    found = (it for it in whole if (it[1] or "").startswith(start.rstrip()))
-    return next(found, key) if is_shortened else key
+def _unshortened(text: str, known: Sequence[str]) -> str:
+    """The newest stored text of which a prompt may have made this one."""
+    start, is_shortened, _ = text.partition(SHORTENED_NOTE.lstrip())
+    if not is_shortened or text in known:
+        return text
+    whole = (it for it in reversed(known) if it.startswith(start.rstrip()) and it != start.rstrip())
+    return next(whole, text)
 
 
 def _call_ids(message: Message) -> list[str]:

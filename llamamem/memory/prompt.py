@@ -6,6 +6,7 @@ It holds no system message: what users said must not gain a system prompt's auth
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from llama_index.core.base.llms.types import ChatMessage, TextBlock
 
@@ -21,16 +22,23 @@ from llamamem.records.tokens import count_tokens
 
 SECTION_END = "\n\n"
 SMALLEST_SECTION_TOKENS = 8
+SMALLEST_TURN_TOKENS = 40
 
 
-@dataclass(frozen=True)
-class Section:
+class Section(NamedTuple):
+    """Tagged text that the prompt adds, with its size."""
+
     text: str = ""
     tokens: int = 0
 
 
+NO_SECTION = Section()
+
+
 @dataclass(frozen=True)
 class Prompt:
+    """All that one model call is sent, but for the system prompt."""
+
     # The window as it is sent: repaired, and shortened where it had to be.
     messages: list[Message]
     summary: Summary | None
@@ -39,11 +47,13 @@ class Prompt:
     recalled: Recalled
     # Where the question is in `messages`, or their end if the runner will add it itself.
     question_index: int
+    documents: Section = NO_SECTION
 
     def chat_messages(self) -> list[ChatMessage]:
         """The summary leads. State and recalled text change often, so they ride at the end."""
         messages = list(map(to_chat_message, self.messages))
-        riders = self.state_section.text + (self.recalled.text and self.recalled.text + SECTION_END)
+        recalled = self.recalled.text and self.recalled.text + SECTION_END
+        riders = self.state_section.text + recalled + self.documents.text
         if riders:
             _put_before(messages, self.question_index, riders)
         if self.summary_section.text:
@@ -63,9 +73,12 @@ def _put_before(messages: list[ChatMessage], index: int, text: str) -> None:
 
 
 def fit_window(
-    history: Sequence[Message], window: Window, other_tokens: int
+    history: Sequence[Message], window: Window, other_tokens: int, lendable: int = 0
 ) -> tuple[int, list[Message]]:
-    """Where in `history` the window starts, and its messages as they are sent."""
+    """Where in `history` the window starts, and its messages as they are sent.
+
+    To keep the previous turn, it may go over its limit by `lendable` tokens.
+    """
     first, newest = window.first_kept(history, other_tokens), last_turns(history, 1)
     limit = window.token_limit - other_tokens
     sent = repair(history[first:])
@@ -75,19 +88,34 @@ def fit_window(
             if used > limit:
                 first, used = first + len(turn), used - total_tokens(repair(turn))
         sent = repair(history[first:])
+    if first < newest and used <= limit:
+        return first, sent
+
+    previous = last_turns(history, 2)
+    has_previous = previous < newest and window.max_turns != 1 and history[previous].role == "user"
+    before = repair(history[previous:newest]) if has_previous and limit > 0 else []
     if used > limit and sent:
         question = total_tokens([message for message in sent if message.role == "user"])
+        set_aside = min(total_tokens(before), max(limit - question, 0) // 4)
         # A question that is over the limit by itself must still leave room for tool results.
-        room = limit if question < limit else question + window.token_limit // 2
-        return first, shorten_turn(sent, room, ("tool", "assistant"))
-    if first == newest > 0 and window.max_turns != 1:
-        # A follow-up needs the turn before it, even if that turn's tool results were huge.
-        previous = last_turns(history, 2)
-        room = limit - used - window.summary_tokens
-        shortened = shorten_turn(repair(history[previous:first]), room, ("tool",))
-        if history[previous].role == "user" and total_tokens(shortened) <= room:
-            return previous, shortened + sent
-    return first, sent
+        room = limit - set_aside if question < limit else question + window.token_limit // 2
+        sent = shorten_turn(sent, room, ("tool", "assistant"))
+    room = max(limit - total_tokens(sent), 0)
+    before = _fit_previous(before, room - min(window.summary_tokens, room // 4), lendable)
+    return (previous, before + sent) if before else (first, sent)
+
+
+def _fit_previous(turn: list[Message], room: int, lendable: int) -> list[Message]:
+    """A follow-up needs the turn before it: whole if borrowing allows, or else shortened."""
+    for limit, roles in (
+        (room, ("tool",)),
+        (room + lendable, ("tool",)),
+        (max(room, lendable // 2), ("tool", "assistant", "user")),
+    ):
+        is_legible = "user" not in roles or limit >= SMALLEST_TURN_TOKENS
+        if is_legible and total_tokens(fitted := shorten_turn(turn, limit, roles)) <= limit:
+            return fitted
+    return []
 
 
 def choose_summary(summaries: Sequence[Summary], window_start: int) -> Summary | None:

@@ -7,18 +7,19 @@ from typing import Any, NamedTuple
 from llamamem.recall.index.contract import Points, point_id, tenant_of
 from llamamem.recall.passages import Passage, fact_passages, message_passages, summary_passages
 from llamamem.recall.table import PassageTable
-from llamamem.records.codec import decode
-from llamamem.records.derived import (
-    FactBatch,
-    FactEdit,
-    Summary,
-    outdated_statements,
-    resolve_facts,
+from llamamem.records.derived import outdated_statements, resolve_facts
+from llamamem.repository.core import Repository
+from llamamem.repository.lists import (
+    FACT_EDITS,
+    FACTS,
+    MESSAGES,
+    SUMMARIES,
+    ListId,
+    ListKind,
+    Span,
+    Stored,
 )
-from llamamem.records.message import Message
-from llamamem.stores.contract import ABSENT, Read, Slice, Version
-from llamamem.stores.ledger import Ledger
-from llamamem.stores.names import FACT_EDITS, FACTS, MESSAGES, SUMMARIES, parse_list_name
+from llamamem.stores.contract import ABSENT, Version
 
 LISTS_PER_READ = 200
 
@@ -26,7 +27,7 @@ LISTS_PER_READ = 200
 class _Mirror(NamedTuple):
     """One list of the store: as passages, or for facts as its records."""
 
-    kind: str
+    kind: ListKind[Any]
     session_id: str
     version: Version
     items: list[Any]
@@ -35,15 +36,17 @@ class _Mirror(NamedTuple):
 class History:
     """Hold `lock` to use it."""
 
-    def __init__(self, ledger: Ledger, user_id: str, kinds: Iterable[str]) -> None:
+    def __init__(
+        self, repository: Repository, user_id: str, kinds: Iterable[ListKind[Any]]
+    ) -> None:
         self.user_id, self.tenant = user_id, tenant_of(user_id)
         self.lock = threading.Lock()
         # Held while a batch is embedded, so that two threads do not embed the same one.
         self.indexing = threading.Lock()
-        self._ledger, self._kinds = ledger, frozenset(kinds)
+        self._repository, self._kinds = repository, frozenset(kinds)
         # Of the user's journal, when it was last read.
         self.version: Version | None = None
-        self._lists: dict[str, _Mirror] = {}
+        self._lists: dict[ListId[Any], _Mirror] = {}
         # How often it has had to start over because text was removed.
         self.removals = 0
         self._clear()
@@ -61,14 +64,15 @@ class History:
 
     def refresh(self) -> None:
         """Read what was written since the last call, and drop what has gone."""
-        journal, names = self._ledger.changes(self.user_id, self.version)
-        if names is None:
-            heads = self._ledger.lists(self.user_id)
+        journal, changed = self._repository.changes(self.user_id, self.version)
+        names = set(changed or ())
+        if changed is None:
+            heads = self._repository.lists(self.user_id)
             known = {name: mirror.version for name, mirror in self._lists.items()}
             current = {name: head.version for name, head in heads.items()}
             names = {name for name, _ in known.items() ^ current.items()}
         # Everything is read before anything changes, since a read may fail.
-        wanted = sorted(name for name in names if parse_list_name(name)[0] in self._kinds)
+        wanted = sorted(name for name in names if name.kind in self._kinds)
         if wanted:
             self._apply(dict(self._read(wanted)))
         self.version = journal
@@ -82,20 +86,22 @@ class History:
     def text(self, id_: int) -> str:
         return self.table.passages[self.rows[id_][0]].indexed_text
 
-    def _read(self, names: list[str]) -> Iterator[tuple[str, _Mirror]]:
+    def _read(self, names: list[ListId[Any]]) -> Iterator[tuple[ListId[Any], _Mirror]]:
         """Each list's new items, or all its items if it was rewritten."""
         for first in range(0, len(names), LISTS_PER_READ):
             chunk = names[first : first + LISTS_PER_READ]
-            reads = [Read(name, self._list_version(name).length) for name in chunk]
-            for read, found in zip(reads, self._ledger.read(self.user_id, *reads), strict=True):
-                if read.start and found.version.epoch != self._list_version(read.name).epoch:
-                    (found,) = self._ledger.read(self.user_id, Read(read.name))
-                yield read.name, _mirror(read.name, found)
+            reads = [Span(name, self._list_version(name).length) for name in chunk]
+            for read, found in zip(
+                reads, self._repository.read_many(self.user_id, reads), strict=True
+            ):
+                if read.start and found.version.epoch != self._list_version(read.list_id).epoch:
+                    found = self._repository.read(self.user_id, read.list_id)
+                yield read.list_id, _mirror(read.list_id, found)
 
-    def _list_version(self, name: str) -> Version:
+    def _list_version(self, name: ListId[Any]) -> Version:
         return self._lists[name].version if name in self._lists else ABSENT
 
-    def _apply(self, news: dict[str, _Mirror]) -> None:
+    def _apply(self, news: dict[ListId[Any], _Mirror]) -> None:
         has_lost_text = False
         for name, new in news.items():
             old = self._lists.pop(name, None)
@@ -135,22 +141,22 @@ class History:
 
     def _resolve_facts(self) -> None:
         batches = {it.session_id: it.items for it in self._lists.values() if it.kind == FACTS}
-        edits = self._lists.get(FACT_EDITS)
+        edits = self._lists.get(FACT_EDITS.of())
         facts = resolve_facts(batches, edits.items if edits else ())
         self.fact_ids = {point_id(self.tenant, fact.statement) for fact in facts}
         outdated = outdated_statements(batches, edits.items if edits else ())
         self.table.set_facts(fact_passages(facts, outdated))
 
 
-def _mirror(name: str, found: Slice) -> _Mirror:
-    kind, session = parse_list_name(name)
+def _mirror(name: ListId[Any], found: Stored[Any]) -> _Mirror:
+    _, kind, session = name
     session_id = session or ""
     items: list[Any]
     if kind == MESSAGES:
-        first = found.version.length - len(found.items)
-        items = message_passages(decode(found.items, Message), session_id, first)
+        first = found.version.length - len(found.records)
+        items = message_passages(found.records, session_id, first)
     elif kind == SUMMARIES:
-        items = summary_passages(decode(found.items, Summary), session_id)
+        items = summary_passages(found.records, session_id)
     else:
-        items = decode(found.items, FactBatch) if kind == FACTS else decode(found.items, FactEdit)
+        items = found.records
     return _Mirror(kind, session_id, found.version, items)

@@ -7,16 +7,19 @@ again after each change, so races with erasure and with other processes mend the
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, islice
+from typing import Any
 
 from llamamem.recall.embedding import Embedder
 from llamamem.recall.history import History
 from llamamem.recall.index.contract import Index, Point, Points, StaleIndex, tenant_of
 from llamamem.recall.keywords import document_vector
+from llamamem.repository.core import Repository
+from llamamem.repository.lists import (
+    ListKind,
+)
 from llamamem.runtime.cache import Cache
 from llamamem.runtime.tracing import span
 from llamamem.stores.contract import Version
-from llamamem.stores.ledger import Ledger
-from llamamem.stores.names import decode_id
 
 CACHED_PASSAGES = 200_000
 # What a user weighs beside their passages, which keeps the cache to a thousand users.
@@ -40,17 +43,22 @@ def is_waiting(history: History, needed: Needed) -> bool:
 class Indexer:
     def __init__(
         self,
-        ledger: Ledger,
+        repository: Repository,
         index: Index,
         embedder: Embedder,
-        kinds: Iterable[str],
+        kinds: Iterable[ListKind[Any]],
         *,
         on_open: Callable[[], None],
         on_pending: Callable[[str], None],
         on_stale: Callable[[str], None],
     ) -> None:
         """`on_pending` hears of a user with points to add, `on_stale` of one who has lost text."""
-        self._ledger, self._index, self._embedder, self._kinds = ledger, index, embedder, kinds
+        self._repository, self._index, self._embedder, self._kinds = (
+            repository,
+            index,
+            embedder,
+            kinds,
+        )
         self._on_open, self._on_pending, self._on_stale = on_open, on_pending, on_stale
         # By tenant.
         self.histories: Cache[str, History] = Cache(
@@ -64,7 +72,7 @@ class Indexer:
         """The user's history, as the store has it now."""
         tenant = tenant_of(user_id)
         history = self.histories.get(tenant) or self.histories.setdefault(
-            tenant, History(self._ledger, user_id, self._kinds)
+            tenant, History(self._repository, user_id, self._kinds)
         )
         with history.lock:
             before, was_indexed = len(history.table), history.points is not None
@@ -147,7 +155,7 @@ class Indexer:
         known, version = self._settled.get(tenant_of(user_id)) or (None, None)
         if version is None or known is not points:
             return False
-        return self._ledger.changes(user_id, version)[0] == version
+        return self._repository.changes(user_id, version)[0] == version
 
     def _backlog(self, user_id: str) -> int:
         history = self.history(user_id)
@@ -155,7 +163,7 @@ class Indexer:
         return len(history.pending)
 
     def _users_by_tenant(self) -> dict[str, str]:
-        return {tenant_of(it): it for it in map(decode_id, self._ledger.store.users())}
+        return {tenant_of(it): it for it in self._repository.owners()}
 
     def _add_batch(self, history: History, needed: Needed) -> int | None:
         """Returns how many points it added, or None if no more are needed."""

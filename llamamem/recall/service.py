@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from llama_index.core.base.embeddings.base import BaseEmbedding
 
@@ -23,10 +23,15 @@ from llamamem.recall.rerank import reranker
 from llamamem.recall.table import KINDS, PassageTable, SearchFilter
 from llamamem.recall.upkeep import CLOSE_SECONDS, Upkeep
 from llamamem.records.prompt import Hit, Kind, Recalled
+from llamamem.repository.core import Repository, Written
+from llamamem.repository.lists import (
+    FACT_EDITS,
+    FACTS,
+    MESSAGES,
+    SUMMARIES,
+)
 from llamamem.runtime.tracing import span
 from llamamem.runtime.worker import Worker
-from llamamem.stores.ledger import Ledger
-from llamamem.stores.names import FACT_EDITS, FACTS, MESSAGES, SUMMARIES
 
 if TYPE_CHECKING:
     from llama_index.core.postprocessor.types import BaseNodePostprocessor
@@ -42,7 +47,7 @@ ERASE_SECONDS = 10.0
 class Recall:
     def __init__(
         self,
-        ledger: Ledger,
+        repository: Repository,
         config: RecallConfig,
         *,
         folder: Path | None,
@@ -51,7 +56,7 @@ class Recall:
         postprocessors: Sequence[BaseNodePostprocessor] = (),
     ) -> None:
         """Opens nothing. With no `folder`, the embedded index is temporary."""
-        self._ledger, self._config, self._max_facts = ledger, config, max_facts
+        self._repository, self._config, self._max_facts = repository, config, max_facts
         embedder = (
             LlamaIndexEmbedder(embed_model) if embed_model else LocalEmbedder(config.embedding)
         )
@@ -60,9 +65,11 @@ class Recall:
         self._index = _index_for(config, folder)
         # Whether recall is sure to be all work and no waiting for a server.
         self.is_local = config.enabled and not (embed_model or config.url or postprocessors)
-        kinds = [MESSAGES, SUMMARIES] * config.enabled + [FACTS, FACT_EDITS] * bool(max_facts)
+        kinds: list[Any] = [MESSAGES, SUMMARIES] * config.enabled + [FACTS, FACT_EDITS] * bool(
+            max_facts
+        )
         self._indexer = Indexer(
-            ledger,
+            repository,
             self._index,
             embedder,
             kinds,
@@ -74,6 +81,7 @@ class Recall:
         self._upkeep: Upkeep = Upkeep(self._index, self._indexer.prune)
         self._worker: Worker[str] = Worker("indexing", self._index_slice)
         self._noticed: set[str] = set()
+        repository.watch(self._on_written)
         if self.purge_pending:
             self._upkeep.watch()
 
@@ -158,7 +166,7 @@ class Recall:
         """Finish all purging and indexing, or raise what prevents it."""
         self.purge()
         if self._config.enabled:
-            user_ids = self._ledger.users()
+            user_ids = self._repository.owners()
             if user_ids and self._index.is_spare():
                 served = set(self._indexer.histories.keys())
                 user_ids = [it for it in user_ids if it in self._noticed or tenant_of(it) in served]
@@ -172,7 +180,7 @@ class Recall:
         """Embed everything anew, and return the number of points."""
         self._check_enabled()
         self._indexer.open().discard()
-        user_ids = self._ledger.users()
+        user_ids = self._repository.owners()
         self._indexer.catch_up_all(user_ids, progress)
         self._index.save()
         return sum(len(self._indexer.history(user_id).rows) for user_id in user_ids)
@@ -183,6 +191,11 @@ class Recall:
             self._worker.close(CLOSE_SECONDS)
             self._upkeep.close()
             self._index.close()
+
+    def _on_written(self, written: Written) -> None:
+        if written.is_removal:
+            self.after_removal(written.owner)
+        self.notice(written.owner)
 
     def _index_slice(self, user_id: str) -> float | None:
         self._noticed.discard(user_id)

@@ -3,7 +3,7 @@
 import base64
 import json
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, tzinfo
 from pathlib import Path
 from typing import Any
 
@@ -49,15 +49,15 @@ def to_message(given: MessageLike, **fields: Any) -> Message:
     return _build(given.get("role"), blocks, extras, fields)
 
 
-def to_timestamp(value: object) -> datetime:
-    """An ISO string, a datetime or Unix seconds. One without a zone is taken as UTC."""
+def to_timestamp(value: object, zone: tzinfo = UTC) -> datetime:
+    """An ISO string, a datetime or Unix seconds. One without a zone is taken to be in `zone`."""
     try:
         if isinstance(value, int | float):
             return datetime.fromtimestamp(value, UTC)
         parsed = value if isinstance(value, datetime) else datetime.fromisoformat(str(value))
     except ValueError, OverflowError, OSError:
         raise InputError(f"the timestamp {str(value)[:40]!r} is not an ISO 8601 time") from None
-    return parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+    return parsed if parsed.tzinfo else parsed.replace(tzinfo=zone)
 
 
 def _build(

@@ -5,8 +5,9 @@ import re
 RECALLED = "recalled_memory"
 SUMMARY = "conversation_summary"
 STATE = "session_state"
+DOCUMENTS = "retrieved_documents"
 
-_NAMES = f"{RECALLED}|{SUMMARY}|{STATE}"
+_NAMES = f"{RECALLED}|{SUMMARY}|{STATE}|{DOCUMENTS}"
 _TAG = re.compile(rf"<(?=[\s/]{{0,20}}(?:{_NAMES}))", re.IGNORECASE)
 _LEADING_SECTIONS = re.compile(rf"\A(?:<({_NAMES})>\n.*?\n</\1>(?:\n\n|\Z))+", re.DOTALL)
 

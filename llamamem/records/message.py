@@ -1,8 +1,11 @@
 """A stored message: LlamaIndex's JSON for a `ChatMessage`, with our fields beside its own."""
 
 import json
+from base64 import b64decode
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
+from mimetypes import guess_file_type
 from typing import Any, Literal
 
 import msgspec
@@ -35,9 +38,29 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, gc=
     cut: bool = False
     # False for imported history that nobody asked to spend model calls on.
     distill: bool = True
+    # The caller's own, for search filters. It is never sent to a model.
+    metadata: dict[str, Any] = {}
+    # The id of its question, if another turn stood last when it was stored. See `turns`.
+    turn: str | None = None
+    in_place: bool = False
+    # On a tool step: the numbers of its calls that need approval.
+    waiting: tuple[int, ...] = ()
+    # On a tool's result, if the tool did not simply return it.
+    outcome: Literal["failed", "refused", "unknown"] | None = None
+    # On a tool's result: it quotes documents, which are not the user's memory.
+    is_from_documents: bool = False
+
+    @property
+    def remembered_text(self) -> str:
+        """What recall, summaries and facts may use: `text`, then any text files of the user's."""
+        if self.is_from_documents:
+            return ""
+        files = map(_attached_text, self.blocks) if self.role == "user" else ()
+        return "\n".join(filter(None, [self.text, *files]))
 
     @property
     def text(self) -> str:
+        """Its text blocks, joined."""
         return "\n".join([block["text"] for block in self.blocks if block["block_type"] == "text"])
 
     @property
@@ -57,6 +80,16 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, gc=
     @property
     def end_offset(self) -> int:
         return self.offset + self.tokens
+
+
+def _attached_text(block: Block) -> str:
+    if block["block_type"] != "document":
+        return ""
+    kind = block.get("document_mimetype") or guess_file_type(block.get("title") or "")[0] or ""
+    is_text = kind.startswith("text/") or kind == "application/json"
+    with suppress(ValueError):
+        return b64decode(block.get("data") or "").decode("utf-8-sig", "replace") if is_text else ""
+    return ""
 
 
 def new_message(

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 from llamamem.errors import LlamaMemError
@@ -31,7 +32,7 @@ class LastingLoop:
             if self._loop is None:
                 loop = asyncio.new_event_loop()
                 self._thread = threading.Thread(
-                    target=loop.run_forever, name=f"llamamem {self._name}", daemon=True
+                    target=_run_for_ever, args=[loop], name=f"llamamem {self._name}", daemon=True
                 )
                 self._thread.start()
                 self._loop = loop
@@ -56,6 +57,13 @@ class LastingLoop:
     async def run[T](self, work: Coroutine[Any, Any, T]) -> T:
         """Await `work` on this loop, from any loop."""
         return await run_on(self.loop, work)
+
+
+def _run_for_ever(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        # These stop a loop when a task raises them. Whoever awaits that task still gets them.
+        with suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
 
 
 async def run_on[T](loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:

@@ -1,1 +1,1 @@
-"""Chat stores. `contract` says what one must do, and `ledger` and `session_log` build on it."""
+"""The back ends. `contract` says what one must do, and the repository builds on that."""

@@ -9,7 +9,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# What version 1 stored is valid in version 2, so moving up only changes the stamp.
+READABLE_VERSIONS = (1, FORMAT_VERSION)
+# Each user's list of the lists that were written. A new epoch makes every cache look again.
+JOURNAL_NAME = "journal"
 
 
 class Version(NamedTuple):

@@ -18,7 +18,7 @@ def refusal(location: str, reason: str) -> StoreError:
 def format_error(location: str, version: object) -> StoreError:
     return refusal(
         location,
-        f"has format version {str(version)[:20]}, and this llamamem reads only version "
+        f"has format version {str(version)[:20]}, and this llamamem reads up to version "
         f"{FORMAT_VERSION}. If a newer llamamem wrote it, upgrade",
     )
 

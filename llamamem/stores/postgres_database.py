@@ -15,7 +15,7 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.errors import ReadOnlySqlTransaction
 
 from llamamem.errors import ConfigError
-from llamamem.stores.contract import FORMAT_VERSION, Conflict
+from llamamem.stores.contract import FORMAT_VERSION, READABLE_VERSIONS, Conflict
 from llamamem.stores.failures import failure, format_error
 from llamamem.stores.postgres_pool import PostgresPool, TimedConnection
 from llamamem.stores.sql import Row, Statements, Transaction
@@ -135,8 +135,10 @@ class PostgresDatabase:
         if not list(transaction.execute(exists, (table,))):
             connection.execute(_TABLES.format(prefix=self._prefix, version=FORMAT_VERSION))
         [(version,)] = connection.execute(f'SELECT max(version) FROM "{table}"')
-        if version != FORMAT_VERSION:
+        if version not in READABLE_VERSIONS:
             raise format_error(self.location, version)
+        if version != FORMAT_VERSION:  # So that older releases keep out from now on.
+            connection.execute(f'UPDATE "{table}" SET version = {FORMAT_VERSION}')
         connection.commit()
 
 

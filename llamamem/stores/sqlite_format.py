@@ -10,7 +10,7 @@ import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
 
-from llamamem.stores.contract import FORMAT_VERSION
+from llamamem.stores.contract import FORMAT_VERSION, READABLE_VERSIONS
 from llamamem.stores.failures import format_error, refusal
 from llamamem.stores.sql import Statements
 
@@ -94,10 +94,12 @@ def connect(file: Path) -> sqlite3.Connection:
         _create_tables(file)
     # On closing, a writer would merge a log into a file that we refuse; a reader would leave one.
     with closing(_open(file, "ro" if has_log else "rw")) as probe:
-        _check(probe, locate(file))
+        version = _checked_version(probe, locate(file))
     connection = _open(file, "rw")
     try:
         connection.executescript(_SETTINGS)
+        if version != FORMAT_VERSION:  # So that older releases keep out from now on.
+            connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
     except BaseException:
         connection.close()
         raise
@@ -107,7 +109,7 @@ def connect(file: Path) -> sqlite3.Connection:
 def _open(file: Path, mode: str) -> sqlite3.Connection:
     address = f"{file.as_uri()}?mode={mode}"
     return sqlite3.connect(
-        address, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+        address, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
     )
 
 
@@ -121,11 +123,12 @@ def _create_tables(file: Path) -> None:
             connection.commit()
 
 
-def _check(connection: sqlite3.Connection, location: str) -> None:
+def _checked_version(connection: sqlite3.Connection, location: str) -> int:
     [(application, version)] = connection.execute(
         "SELECT * FROM pragma_application_id, pragma_user_version"
     )
     if application != APPLICATION_ID:
         raise refusal(location, "is damaged, or is another program's database")
-    if version != FORMAT_VERSION:
+    if version not in READABLE_VERSIONS:
         raise format_error(location, version)
+    return int(version)

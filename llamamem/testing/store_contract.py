@@ -10,10 +10,10 @@ from functools import partial
 import pytest
 from llama_index.core.base.llms.types import ChatMessage
 
+from llamamem.repository.names import BOOKKEEPING, MAX_ID_CHARS
+from llamamem.repository.retrying import until_committed
 from llamamem.stores.base import Store
 from llamamem.stores.contract import ABSENT, Conflict, Read, Slice, Version, Write
-from llamamem.stores.ledger import Ledger, until_committed
-from llamamem.stores.names import MAX_ID_CHARS, MESSAGES, list_name
 
 ODD_IDS = [
     *("", " ", "a", "A", "a ", "a:b", "a%3Ab", "a/b", "../a", "*", "a*", "?", "[a]", "%", "_"),
@@ -25,6 +25,10 @@ ODD_IDS = [
 
 def _items(store: Store, name: str, user: str = "u") -> list[bytes]:
     return store.read(user, [Read(name)])[0].items
+
+
+def _users(store: Store) -> list[str]:
+    return [user for user in store.users() if not user.startswith(BOOKKEEPING)]
 
 
 def _chat(*texts: str) -> list[ChatMessage]:
@@ -117,17 +121,14 @@ class StoreContract:
         assert [it.items for it in found] == [[name.encode()] for name in names]
 
     def test_no_two_ids_meet(self, store: Store) -> None:
-        ledger = Ledger(store)
         pairs = [(odd, "s") for odd in ODD_IDS] + [("u", odd) for odd in ODD_IDS]
-        for n, (user_id, session_id) in enumerate(pairs):
-            ledger.commit(user_id, Write(list_name(MESSAGES, session_id), [b"%d" % n]))
-        assert ledger.users() == sorted([*ODD_IDS, "u"])
-        for n, (user_id, session_id) in enumerate(pairs):
-            name = list_name(MESSAGES, session_id)
-            assert ledger.read(user_id, Read(name))[0].items == [b"%d" % n]
-            assert list(ledger.erase(user_id, session_id)) == [name]
-        store.scrub()
-        assert store.users() == []
+        keys = [store.key(*pair) for pair in pairs]
+        for number, key in enumerate(keys):
+            store.add_message(key, ChatMessage(str(number)))
+        assert sorted(store.get_keys()) == sorted(keys)
+        for number, key in enumerate(keys):
+            assert store.delete_messages(key) == [ChatMessage(str(number))]
+        assert _users(store) == []
 
     def test_threads_lose_no_update_and_see_whole_commits(self, store: Store) -> None:
         def count(names: list[str]) -> None:
@@ -174,7 +175,7 @@ class StoreContract:
         assert asyncio.run(store.aget_messages("k")) == store.get_messages("k") == _chat("A", "C")
         assert asyncio.run(store.aget_keys()) == ["k"]
         assert asyncio.run(store.adelete_messages("k")) == _chat("A", "C")
-        assert store.users() == []
+        assert _users(store) == []
 
     def test_set_messages_is_atomic_under_a_reader(self, store: Store) -> None:
         chats = [_chat(*"abcdefgh"), _chat(*"12345")]

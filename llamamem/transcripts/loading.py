@@ -6,12 +6,16 @@ from itertools import chain
 from typing import NamedTuple
 
 from llamamem.errors import InputError
-from llamamem.records.codec import decode, encode
 from llamamem.records.message import Message
-from llamamem.stores.contract import Read, Write
-from llamamem.stores.ledger import until_committed
-from llamamem.stores.names import MESSAGES, list_name
-from llamamem.stores.session_log import Sessions, Tail, place, shared_start
+from llamamem.repository.lists import (
+    MESSAGES,
+    Change,
+    shared_start,
+)
+from llamamem.repository.names import owner_of
+from llamamem.repository.retrying import until_committed
+from llamamem.repository.session_log import SessionLogs
+from llamamem.repository.tail import Tail, place
 from llamamem.transcripts.building import Conversation, Entry
 from llamamem.transcripts.matching import Match, match, merge, session_names
 
@@ -25,7 +29,8 @@ class Outcome(NamedTuple):
 
 
 class Loader:
-    def __init__(self, logs: Sessions, *, distill: bool, dry_run: bool) -> None:
+    def __init__(self, logs: SessionLogs, *, scope: str, distill: bool, dry_run: bool) -> None:
+        self._scope = scope
         self._logs, self._distill, self._dry_run = logs, distill, dry_run
         # Two conversations in one file are two, even if one is the start of the other. So this
         # counts, on disk, the sessions that each file has claimed and its identical conversations.
@@ -40,7 +45,7 @@ class Loader:
 
         def attempt() -> list[Outcome]:
             with self._tally:  # Rolled back on a conflict.
-                plan = _Plan(self._logs, batch[0].user_id)
+                plan = _Plan(self._logs, owner_of(batch[0].user_id, self._scope))
                 options = list(map(self._options, batch))
                 plan.read(chain.from_iterable(options))
                 outcomes = [self._place(*it, plan) for it in zip(batch, options, strict=True)]
@@ -93,18 +98,18 @@ class Loader:
 class _Plan:
     """One user's sessions as they were read, and as they are to be."""
 
-    def __init__(self, logs: Sessions, user_id: str) -> None:
-        self._logs, self._user_id = logs, user_id
+    def __init__(self, logs: SessionLogs, owner: str) -> None:
+        self._logs, self._owner = logs, owner
         self._stored: dict[str, Tail] = {}
         self.sessions: dict[str, Sequence[Message]] = {}
 
     def read(self, session_ids: Iterable[str]) -> None:
         unread = {it for it in session_ids if it not in self.sessions}
-        reads = (Read(list_name(MESSAGES, session_id)) for session_id in unread)
-        for name, found in zip(unread, self._logs.ledger.read(self._user_id, *reads), strict=True):
-            if found.items:
-                self._stored[name] = Tail(found.version, decode(found.items, Message))
-                self.sessions[name] = self._stored[name].messages
+        found = self._logs.repository.read_many(self._owner, map(MESSAGES.of, unread))
+        for name, stored in zip(unread, found, strict=True):
+            if stored.records:
+                self._stored[name] = Tail(*stored)
+                self.sessions[name] = self._stored[name].history
 
     def matches(self, entries: Sequence[Entry], session_ids: list[str]) -> dict[str, Match]:
         return {it: match(entries, self.sessions[it]) for it in session_ids if it in self.sessions}
@@ -113,13 +118,13 @@ class _Plan:
         writes = []
         for name, messages in self.sessions.items():
             old = self._stored.get(name, Tail())
-            if shared_start(old.messages, messages) < len(old.messages):
-                self._logs.log(self._user_id, name).rewrite(old, messages)
+            if shared_start(old.history, messages) < len(old.messages):
+                self._logs.log(self._owner, name).set_history(old, messages)
             elif added := place(messages[len(old.messages) :], old.end_offset):
-                items = list(map(encode, added))
-                writes.append(Write(list_name(MESSAGES, name), items, expect=old.version))
+                writes.append(Change(MESSAGES.of(name), added, expect=old.version))
         if writes:
-            self._logs.ledger.commit(self._user_id, *writes)
+            # Waking the background work for each session would only slow the load.
+            self._logs.repository.commit(self._owner, *writes, is_quiet=True)
 
 
 def _free_name(options: list[str], taken: dict[str, Match], has_id: bool) -> str:

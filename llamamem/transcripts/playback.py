@@ -67,7 +67,7 @@ def stand_ins(
     tools: Sequence[ToolLike], conversations: Iterable[Conversation], tapes: dict[str, Tape]
 ) -> list[FunctionTool]:
     """One for each of `tools`, or with none, for each that the conversations define or call."""
-    shown = [tool.metadata for tool in Toolbox(tools).tools]
+    shown = [tool.metadata for tool in Toolbox(tools).shown]
     definitions = [
         _Definition(it.description, it.get_name(), parameters=it.get_parameters_dict())
         for it in shown

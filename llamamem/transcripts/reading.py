@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Self
 
 from llamamem.errors import InputError
-from llamamem.stores.names import check_id
+from llamamem.repository.names import check_id
 from llamamem.transcripts.building import Conversation, build
 from llamamem.transcripts.fields import FIELDS, Roles
 from llamamem.transcripts.formats import documents, plain, table

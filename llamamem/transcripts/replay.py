@@ -1,6 +1,5 @@
 """Loads transcripts into an engine's store."""
 
-import copy
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -8,7 +7,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Unpack
 
 from llamamem.errors import InputError
-from llamamem.stores.session_log import Sessions
 from llamamem.transcripts.building import Conversation
 from llamamem.transcripts.loading import Loader, Outcome
 from llamamem.transcripts.reading import Reader
@@ -50,10 +48,7 @@ def replay(
     if distill and not dry_run:
         engine.llm  # noqa: B018  Raises if no model is set, before anything is stored.
     report = ReplayReport(distill_tokens=0 if dry_run else None)
-    # Waking the background work for each session would only slow the load.
-    ledger = copy.copy(engine.ledger)
-    ledger.on_messages = lambda user_id, session_id: None
-    loader = Loader(Sessions(ledger), distill=distill, dry_run=dry_run)
+    loader = Loader(engine.logs, scope=engine.scope, distill=distill, dry_run=dry_run)
     with closing(loader), Reader(paths, options, restores=not dry_run) as reader:
         for batch in _batches(reader.read(report)):
             if isinstance(batch, Export):
@@ -65,7 +60,7 @@ def replay(
         log.warning("replay left out bad records (%d); its report lists them", report.problem_count)
     if not dry_run:
         for user_id in report.users:
-            engine.recall.notice(user_id)
+            engine.recall.notice(engine.owner(user_id))
         if distill:
             engine.distiller.flush()
     return report
@@ -119,6 +114,8 @@ def _restore(engine: Engine, export: Export, report: ReplayReport) -> None:
         report.already_stored -= added
         for session in export.data["sessions"]:
             count = len(session.get("messages", ()))
-            stored = engine.logs.log(export.user_id, session["session_id"]).read(0, count)
+            stored = engine.logs.log(engine.owner(export.user_id), session["session_id"]).read(
+                0, count
+            )
             report.count(export.user_id, stored.messages)
             report.already_stored += count

@@ -172,7 +172,7 @@ class _Lanes(ThreadPoolExecutor):
         session, results = self._engine.session(conversation.user_id, session_id), list[RerunTurn]()
         turns = split_turns([entry.message for entry in conversation.entries])
         with self._slots:
-            warnings = [] if self._is_stopped else self._catch_up(session.user_id)
+            warnings = [] if self._is_stopped else self._catch_up(session.owner)
             tape = self._tapes[session_id] = Tape(turns)
             for index, turn in enumerate(turns):
                 if self._is_stopped:

@@ -49,12 +49,12 @@ def test_a_turn_id_resumes_after_a_stored_step_and_then_repeats(restart, scripte
     assert roles(restart().session("a").chat_history) == "uata"
 
 
-def test_of_parallel_calls_only_the_unfinished_one_runs_again(restart, scripted_llm, paid):
+def test_of_parallel_calls_the_interrupted_one_is_not_run_again(restart, scripted_llm, paid):
     scripted_llm.say([call("pay", claim="C1"), call("pay", claim="crash")], "Paid")
     with pytest.raises(SystemExit):
         restart().session("a").chat("Pay both", turn_id="t1")
     assert restart().session("a").chat("Pay both", turn_id="t1").response == "Paid"
-    assert sorted(paid) == ["C1", "crash", "crash"]
+    assert sorted(paid) == ["C1", "crash"]
     assert_valid_for_openai(scripted_llm.prompts[-1].messages)
 
 

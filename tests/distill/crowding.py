@@ -17,8 +17,8 @@ from llamamem.evaluation.measures import evidence_recall
 from llamamem.evaluation.scratch import NEW_SESSION, scratch
 from llamamem.records.codec import encode, new_id
 from llamamem.records.derived import Fact, FactBatch, Summary
+from llamamem.repository.lists import FACTS, SUMMARIES
 from llamamem.stores.contract import Write
-from llamamem.stores.names import FACTS, SUMMARIES
 
 BUDGET = 1000
 MESSAGES_PER_FACT, FACT_WORDS = 4, 12
@@ -53,7 +53,9 @@ def derive(log):
         summaries.append(Summary(id=new_id(), timestamp=messages[-1].timestamp, text=text, **span))
     batch = FactBatch(id=new_id(), start=0, stop=len(placed), facts=tuple(facts))
     write = Write(log.name(FACTS), [encode(batch)])
-    log.ledger.commit(log.user_id, write, Write(log.name(SUMMARIES), list(map(encode, summaries))))
+    log.repository.commit(
+        log.user_id, write, Write(log.name(SUMMARIES), list(map(encode, summaries)))
+    )
 
 
 def report(engine, users):

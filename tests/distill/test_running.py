@@ -114,7 +114,7 @@ def test_a_session_that_is_never_quiet_gets_its_result(
 ):
     engine = engine_with(reply, config)
     engine.add(turns(14), "ann")
-    real, tries = engine.ledger.commit, []
+    real, tries = engine.repository.commit, []
 
     def commit(user_id, *writes):
         if not writes[0].name.startswith("messages") and len(tries) < 20:
@@ -122,7 +122,7 @@ def test_a_session_that_is_never_quiet_gets_its_result(
             engine.add(turns(1), "ann")
         return real(user_id, *writes)
 
-    monkeypatch.setattr(engine.ledger, "commit", commit)
+    monkeypatch.setattr(engine.repository, "commit", commit)
     engine.flush()
     assert len(spans(engine, records)) == len(tries) > 0
 

@@ -12,7 +12,7 @@ from llama_index.llms.openai.utils import to_openai_message_dicts
 from llamamem import create_engine
 from llamamem.memory.shorten import SHORTENED_NOTE
 from llamamem.records.convert import to_chat_message, to_message
-from llamamem.stores.session_log import shared_start
+from llamamem.repository.lists import shared_start
 from llamamem.stores.simple import SimpleStore
 from llamamem.testing import ScriptedLLM, SentPrompt, call
 from tests.helpers import (

@@ -15,8 +15,8 @@ from llamamem.config.schema import RecallConfig
 from llamamem.recall.query import RecallQuery
 from llamamem.recall.service import Recall
 from llamamem.records.convert import to_message
-from llamamem.stores.ledger import Ledger
-from llamamem.stores.session_log import Sessions
+from llamamem.repository.core import Repository
+from llamamem.repository.session_log import SessionLogs
 from llamamem.stores.sqlite import FileStore
 
 SIZE = 64
@@ -54,19 +54,18 @@ class Words(BaseEmbedding):
 class Rig:
     def __init__(self, folder, *, model=Words, index="index", postprocessors=(), **config):
         self.store = FileStore(folder / "store")
-        self.ledger = Ledger(self.store, config.pop("ttl", None))
-        self.logs = Sessions(self.ledger)
+        self.repository = Repository(self.store, config.pop("ttl", None))
+        self.logs = SessionLogs(self.repository)
         self.model = model and model()
         self.folder = index and folder / index
         self.recall = Recall(
-            self.ledger,
+            self.repository,
             RecallConfig(**config),
             folder=self.folder,
             max_facts=5,
             embed_model=self.model,
             postprocessors=postprocessors,
         )
-        self.ledger.on_removal = self.recall.after_removal
         atexit.register(self.close)
 
     def say(self, user_id, session_id, *texts, **fields):
@@ -75,7 +74,7 @@ class Rig:
 
     def erase(self, user_id, session_id=None):
         self.recall.before_removal(user_id)
-        self.ledger.erase(user_id, session_id)
+        self.repository.erase(user_id, session_id)
         self.recall.after_removal(user_id)
 
     def rewind(self, user_id, session_id, count):

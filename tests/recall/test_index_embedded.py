@@ -155,7 +155,7 @@ def test_a_folder_that_cannot_be_made_is_named_and_erasure_goes_on(open_rig, tmp
     with pytest.raises(RecallError, match="the index in"):
         rig.recall.flush()
     rig.erase("ann")
-    assert rig.ledger.users() == []
+    assert rig.repository.owners() == []
 
 
 def test_a_full_disk_stops_indexing_but_keeps_the_index(open_rig, monkeypatch):

@@ -88,8 +88,8 @@ def test_the_next_start_finishes_an_erasure_that_was_cut_short(open_rig, monkeyp
     rig = filled(open_rig())
     rig.recall.before_removal("annabel")
     rig.recall.close()
-    rig.ledger.on_removal = lambda user_id: None
-    rig.ledger.erase("annabel")
+    rig.repository.on_removal = lambda user_id: None
+    rig.repository.erase("annabel")
     assert rig.files_hold_vector(SECRET)
     later = open_rig(model=no_model)
     eventually(lambda: not later.recall.purge_pending)
@@ -146,7 +146,7 @@ def test_flush_finds_an_erasure_made_on_another_machine(open_rig, session_id):
 def test_flush_empties_the_index_of_an_emptied_store(open_rig):
     filled(open_rig()).close()
     elsewhere = open_rig(index="elsewhere")
-    for user_id in elsewhere.ledger.users():
+    for user_id in elsewhere.repository.owners():
         elsewhere.erase(user_id)
     rig = open_rig(model=no_model)
     rig.recall.flush()
@@ -155,7 +155,7 @@ def test_flush_empties_the_index_of_an_emptied_store(open_rig):
 
 def test_expired_text_is_not_recalled(start):
     rig = filled(start())
-    rig.ledger.ttl = 1e-6
+    rig.repository.ttl = 1e-6
     assert rig.ask("annabel", SECRET).text == ""
     assert rig.find("annabel", SECRET) == []
 

@@ -79,7 +79,7 @@ def test_search_filters_reach_past_the_top_hits(start):
     rig = start()
     rig.say("ann", "old", "a boat trip to the far northern islands", timestamp="2020-01-01T00:00Z")
     rig.say("ann", "recent", *[f"boat {n}" for n in range(150)])
-    FactBook(rig.ledger).add("ann", "Owns a canoe")
+    FactBook(rig.repository).add("ann", "Owns a canoe")
     cut = datetime(2021, 1, 1, tzinfo=UTC)
     old = ["a boat trip to the far northern islands"]
     assert rig.find("ann", "boat", session_id="old") == rig.find("ann", "boat", until=cut) == old
@@ -92,7 +92,7 @@ def test_search_filters_reach_past_the_top_hits(start):
 
 def test_superseded_and_removed_facts_are_not_found(start):
     rig = start()
-    facts = FactBook(rig.ledger)
+    facts = FactBook(rig.repository)
     facts.add("ann", "The deductible is 500", "deductible")
     assert rig.find("ann", "deductible") == ["The deductible is 500"]
     newer = facts.add("ann", "The deductible is 750", "deductible")
@@ -151,7 +151,7 @@ def test_a_reply_does_not_outwait_a_backlog_and_says_so(start):
 )
 def test_a_failing_embedder_leaves_facts_and_a_warning_then_recovers(start, caplog, hook, cause):
     rig = start()
-    FactBook(rig.ledger).add("ann", "Is allergic to nuts", standing=True)
+    FactBook(rig.repository).add("ann", "Is allergic to nuts", standing=True)
     rig.recall.flush()
     rig.say("ann", "s", GOAL)
     rig.model.hook = hook
@@ -181,7 +181,7 @@ def test_a_hanging_embedder_holds_up_one_reply_only(open_rig):
 
 def test_a_damaged_store_is_an_error_not_a_warning(start):
     rig = start()
-    rig.ledger.commit("ann", Write("messages:s", [b"garbage"]))
+    rig.store.commit("ann", [Write("messages:s", [b"garbage"]), Write("journal", [b"messages:s"])])
     for _ in range(2):
         with pytest.raises(StoreError):
             rig.ask("ann", QUESTION)
@@ -190,7 +190,7 @@ def test_a_damaged_store_is_an_error_not_a_warning(start):
 def test_with_recall_off_there_are_only_facts(open_rig):
     rig = open_rig(enabled=False)
     rig.say("ann", "s", GOAL)
-    FactBook(rig.ledger).add("ann", "Lives in Oslo")
+    FactBook(rig.repository).add("ann", "Lives in Oslo")
     rig.recall.notice("ann")
     rig.recall.flush()
     assert [hit.text for hit in rig.ask("ann", QUESTION).hits] == ["Lives in Oslo"]

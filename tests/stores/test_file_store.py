@@ -14,9 +14,11 @@ from pathlib import Path
 import pytest
 
 from llamamem.errors import StoreError
+from llamamem.repository.core import Repository
+from llamamem.repository.lists import Change
 from llamamem.stores.contract import Write
-from llamamem.stores.ledger import Ledger
 from llamamem.stores.sqlite import FILE_NAME, READERS, FileStore
+from tests.helpers import raw_list
 from tests.stores.rig import FORK, TEXT, append, children, fails, items, run_children
 
 
@@ -82,7 +84,7 @@ def run_sql(statement):
 
 def crash_of_a_newer_version(file):
     code = "import os, sqlite3, sys; c = sqlite3.connect(sys.argv[1]); "
-    code += "c.execute('PRAGMA user_version = 2'); os._exit(0)"
+    code += "c.execute('PRAGMA user_version = 3'); os._exit(0)"
     subprocess.run([sys.executable, "-c", code, file], check=True)
 
 
@@ -94,8 +96,8 @@ def foreign(file):
 @pytest.mark.parametrize(
     ("spoil", "says"),
     [
-        (run_sql("PRAGMA user_version = 2"), "format version 2"),
-        (crash_of_a_newer_version, "format version 2"),
+        (run_sql("PRAGMA user_version = 3"), "format version 3"),
+        (crash_of_a_newer_version, "format version 3"),
         (foreign, "another program's"),
         (lambda file: file.write_bytes(b"not a database" * 500), "damaged"),
         (lambda file: file.write_bytes(b"x"), "damaged"),
@@ -196,7 +198,7 @@ def test_a_read_only_store_fails_writes_until_it_is_writable():
 
 @pytest.mark.parametrize("seed", range(2))
 def test_nothing_erased_remains_in_any_byte(store, seed):
-    rng, ledger, done = random.Random(seed), Ledger(store), FORK.Event()
+    rng, repository, done = random.Random(seed), Repository(store), FORK.Event()
     users = [f"user-{n}-id" for n in range(40)]
 
     def bystander():
@@ -210,11 +212,13 @@ def test_nothing_erased_remains_in_any_byte(store, seed):
             sizes = rng.choices([1, 3, 10, 30, 100, 700], [5, 5, 9, 9, 3, 1], k=rng.randint(1, 6))
             texts = [f"<{user.upper()}>".encode() * size for size in sizes]
             keep = rng.choice([None] * 9 + [2])
-            ledger.commit(user, Write(f"messages:of-{user}-{rng.randrange(3)}", texts, keep))
+            repository.commit(
+                user, Change(raw_list(f"messages:of-{user}-{rng.randrange(3)}"), texts, keep)
+            )
             if step % 15 == 14:
                 marks = [user.encode(), user.upper().encode()]
                 assert all(map(all_bytes(store).__contains__, marks))
-                ledger.erase(user)
+                repository.erase(user)
                 store.scrub()
                 assert not any(map(all_bytes(store).__contains__, marks))
         done.set()

@@ -33,8 +33,8 @@ def test_a_missing_driver_says_what_to_install(monkeypatch, postgres_url):
 def test_a_newer_format_is_refused(store, admin):
     append(store)
     store.close()
-    admin.execute(f"UPDATE {store.prefix}_format SET version = 2")
-    with fails(store, "format version 2"):
+    admin.execute(f"UPDATE {store.prefix}_format SET version = 3")
+    with fails(store, "format version 3"):
         append(store)
     admin.execute(f"UPDATE {store.prefix}_format SET version = 1")
     assert items(store) == [TEXT]

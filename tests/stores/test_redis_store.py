@@ -9,10 +9,12 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from llamamem.errors import ConfigError
-from llamamem.stores.contract import ABSENT, Conflict, Read, Write
-from llamamem.stores.ledger import Ledger
-from llamamem.stores.names import full_name
+from llamamem.repository.core import Repository
+from llamamem.repository.lists import Change
+from llamamem.stores.contract import ABSENT, Conflict, Write
+from llamamem.stores.keys import full_name
 from llamamem.stores.redis import RedisStore
+from tests.helpers import raw_list
 from tests.servers import RedisServer
 from tests.stores.rig import TEXT, answer_lost, append, fails, items
 
@@ -103,14 +105,14 @@ def test_no_server_is_assumed():
 
 
 def test_a_full_server_refuses_a_whole_commit_and_still_erases(store, client):
-    ledger = Ledger(store)
-    ledger.commit("u", Write("a", [TEXT]))
+    repository = Repository(store)
+    repository.commit("u", Change(raw_list("a"), [TEXT]))
     client.config_set("maxmemory", 1)
     with fails(store, "memory"):
-        ledger.commit("u", Write("b", [TEXT]), Write("a", [TEXT]))
+        repository.commit("u", Change(raw_list("b"), [TEXT]), Change(raw_list("a"), [TEXT]))
     assert (items(store), items(store, name="b")) == ([TEXT], [])
-    ledger.erase("u")
-    assert client.dbsize() == 0
+    repository.erase("u")
+    assert client.keys("*{u:u}*") == []
     client.config_set("maxmemory", 0)
     assert append(store).length == 1
 
@@ -141,24 +143,24 @@ def test_a_key_of_the_wrong_type_stops_the_commit_before_it_writes(store, client
 
 def test_a_newer_format_is_refused_and_untouched(store, client):
     append(store)
-    client.hset(HEADS, "{format}", 2)
+    client.hset(HEADS, "{format}", 3)
     before = client.hgetall(HEADS)
     for call in (append, items, lambda store: store.lists("u")):
-        with fails(store, "format version 2"):
+        with fails(store, "format version 3"):
             call(store)
     assert (client.hgetall(HEADS), client.lrange(key("a"), 0, -1)) == (before, [TEXT])
 
 
 def test_a_list_deleted_behind_our_back_reads_as_absent_and_indexes_are_told(store, client):
-    ledger = Ledger(store)
-    old, _ = ledger.commit("u", Write("a", [TEXT]), Write("b", [TEXT]))
-    seen, _ = ledger.changes("u", None)
+    repository = Repository(store)
+    old, _ = repository.commit("u", Change(raw_list("a"), [TEXT]), Change(raw_list("b"), [TEXT]))
+    seen, _ = repository.changes("u", None)
     client.delete(key("a"))
     with pytest.raises(Conflict):
-        ledger.commit("u", Write("a", [TEXT], expect=old))
-    assert ledger.read("u", Read("a"))[0].version == ABSENT
-    assert set(ledger.lists("u")) == {"b", "journal"}
-    assert ledger.changes("u", seen)[1] is None
+        repository.commit("u", Change(raw_list("a"), [TEXT], expect=old))
+    assert repository.read("u", raw_list("a")).version == ABSENT
+    assert set(store.lists("u")) == {"b", "journal"}
+    assert repository.changes("u", seen)[1] is None
 
 
 def test_a_list_trimmed_behind_our_back_gets_a_new_epoch(store, client):
@@ -170,11 +172,11 @@ def test_a_list_trimmed_behind_our_back_gets_a_new_epoch(store, client):
 
 @pytest.mark.parametrize("evicted", [HEADS, key("journal"), key("a")])
 def test_erasure_finds_everything_after_an_eviction(store, client, evicted):
-    ledger = Ledger(store)
-    ledger.commit("u", Write("a", [TEXT]), Write("b", [TEXT]))
+    repository = Repository(store)
+    repository.commit("u", Change(raw_list("a"), [TEXT]), Change(raw_list("b"), [TEXT]))
     client.delete(evicted)
-    ledger.erase("u")
-    assert client.keys() == []
+    repository.erase("u")
+    assert client.keys("*{u:u}*") == []
 
 
 def test_stock_data_is_brought_over_once_and_left_in_place(server, store, client):

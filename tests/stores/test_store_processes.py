@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from llamamem.records.convert import to_message
-from llamamem.stores.ledger import Ledger
-from llamamem.stores.session_log import Sessions
+from llamamem.repository.core import Repository
+from llamamem.repository.session_log import SessionLogs
 from tests.servers import find_program
 from tests.stores.rig import FORK, append, children, items, run_children
 
@@ -22,7 +22,7 @@ shared_stores = pytest.mark.parametrize(
 
 @shared_stores
 def test_forked_workers_and_their_parent_write_whole_turns_to_one_session(open_store, kind):
-    log = Sessions(Ledger(open_store(kind))).log("u", "s")
+    log = SessionLogs(Repository(open_store(kind))).log("u", "s")
 
     def write(writer):
         for n in range(25):

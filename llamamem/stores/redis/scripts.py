@@ -7,7 +7,7 @@ every check before its first write. Redis itself refuses only the first write fo
 
 from hashlib import sha1
 
-from llamamem.stores.contract import FORMAT_VERSION
+from llamamem.stores.contract import FORMAT_VERSION, READABLE_VERSIONS
 
 # No list's name has braces.
 FORMAT_FIELD = "{format}"
@@ -18,7 +18,8 @@ _PRELUDE = f"""
 local heads, FORMAT_FIELD, FORMAT = KEYS[1], '{FORMAT_FIELD}', '{FORMAT_VERSION}'
 local CONFLICT, TAMPERED = '{CONFLICT.decode()}', '{TAMPERED.decode()}'
 local format = redis.call('HGET', heads, FORMAT_FIELD)
-if format and format ~= FORMAT then return format end
+local readable = {{{", ".join(f"['{it}'] = true" for it in READABLE_VERSIONS)}}}
+if format and not readable[format] then return format end
 
 local function name(key) return string.sub(key, #heads + 2) end
 

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from llamamem.records.convert import to_message
 from llamamem.records.message import Message
-from llamamem.stores.contract import Lists
-from llamamem.stores.ledger import Ledger, until_committed
+from llamamem.repository.names import owner_of
+from llamamem.repository.retrying import until_committed
+from llamamem.repository.session_log import SessionLog, SessionLogs
 from llamamem.stores.redis.server import Server
-from llamamem.stores.session_log import SessionLog, Sessions
 
 
 class Imported(NamedTuple):
@@ -24,9 +24,9 @@ class Imported(NamedTuple):
 
 
 def import_lists(
-    source: Server, target: Lists, pattern: str, session_of: Callable[[str], tuple[str, str]]
+    source: Server, logs: SessionLogs, pattern: str, session_of: Callable[[str], tuple[str, str]]
 ) -> Imported:
-    sessions, imported = Sessions(Ledger(target)), Imported({}, [])
+    imported = Imported({}, [])
     for key in source.scan(pattern, "list"):
         if b":{u:" in key:  # Ours, under any prefix.
             continue
@@ -37,7 +37,8 @@ def import_lists(
         except ValueError:
             imported.skipped.append(name)
         else:
-            imported.added[name] = _add_missing(sessions.log(*session_of(name)), messages)
+            user_id, session_id = session_of(name)
+            imported.added[name] = _add_missing(logs.log(owner_of(user_id), session_id), messages)
     return imported
 
 

@@ -13,9 +13,18 @@ from pydantic import PrivateAttr
 
 from llamamem.errors import StoreError
 from llamamem.stores.base import Store
-from llamamem.stores.contract import Conflict, Head, Read, Slice, Version, Write, new_epoch
+from llamamem.stores.contract import (
+    JOURNAL_NAME,
+    Conflict,
+    Head,
+    Read,
+    Slice,
+    Version,
+    Write,
+    new_epoch,
+)
 from llamamem.stores.failures import check_prefix, format_error
-from llamamem.stores.names import JOURNAL, full_name
+from llamamem.stores.keys import full_name
 from llamamem.stores.redis import scripts
 from llamamem.stores.redis.server import Server
 from llamamem.stores.redis.stock import Imported, import_lists
@@ -96,14 +105,14 @@ class RedisStore(Store, RedisChatStore):
         `session_of` gives a key's user id and session id. The source is left as it is, and a
         second call adds only what is new.
         """
-        return import_lists(self._server, self, pattern, session_of)
+        return import_lists(self._server, self.sessions, pattern, session_of)
 
     def _heads_key(self, user: str) -> str:
         return full_name(self.prefix, user, "").removesuffix(":")
 
     def _keys(self, user: str, names: list[str]) -> list[str]:
         heads = self._heads_key(user)
-        return [heads, *[f"{heads}:{name}" for name in (JOURNAL, *names)]]
+        return [heads, *[f"{heads}:{name}" for name in (JOURNAL_NAME, *names)]]
 
     def _run(self, script: scripts.Script, user: str, names: list[str], *values: object) -> Any:
         for _ in range(REPAIRS):

@@ -4,18 +4,19 @@ from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 from llamamem.errors import InputError
-from llamamem.records.codec import decode, encode, storable_json
-from llamamem.stores.contract import Read, Version, Write
-from llamamem.stores.ledger import until_committed
-from llamamem.stores.names import STATE
-from llamamem.stores.session_log import SessionLog
+from llamamem.records.codec import storable_json
+from llamamem.repository.lists import STATE, Change
+from llamamem.repository.retrying import until_committed
+from llamamem.repository.session_log import SessionLog
+from llamamem.runtime.twins import async_twin
+from llamamem.stores.contract import Version
 
 
 class SessionState(MutableMapping[str, Any]):
     """Assigning a key saves it. Values are copies: after changing one in place, assign it again."""
 
     def __init__(self, log: SessionLog) -> None:
-        self._log = log
+        self._log, self._list = log, STATE.of(log.session_id)
 
     def copy(self) -> dict[str, Any]:
         """All of it, as of one moment."""
@@ -30,7 +31,12 @@ class SessionState(MutableMapping[str, Any]):
         self._change(lambda state: state.update(storable))
 
     def clear(self) -> None:
+        """Remove every key, in one write."""
         self._change(dict.clear)
+
+    acopy = async_twin(copy)
+    aupdate = async_twin(update)
+    aclear = async_twin(clear)
 
     def __getitem__(self, key: str) -> Any:
         return self.copy()[key]
@@ -51,17 +57,18 @@ class SessionState(MutableMapping[str, Any]):
         return repr(self.copy())
 
     def _load(self) -> tuple[Version, dict[str, Any]]:
-        (found,) = self._log.ledger.read(self._log.user_id, Read(self._log.name(STATE)))
-        return found.version, next(iter(decode(found.items, dict)), {})
+        version, records = self._log.repository.read(self._log.owner, self._list)
+        return version, next(iter(records), {})
 
     def _change(self, edit: Callable[[dict[str, Any]], object]) -> None:
+        repository, owner = self._log.repository, self._log.owner
+
         def attempt() -> None:
             version, state = self._load()
             edit(state)
-            write = Write(self._log.name(STATE), [encode(state)] if state else [], 0, version)
             if state or version.length:
-                self._log.ledger.commit(self._log.user_id, write)
+                repository.commit(owner, Change(self._list, [state] if state else [], 0, version))
             if version.length and not state:
-                self._log.ledger.tidy(self._log.user_id)
+                repository.tidy(owner)
 
         until_committed(attempt)

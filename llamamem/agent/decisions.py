@@ -1,0 +1,126 @@
+"""Calls that wait for approval, and the decisions on them."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from llamamem.agent.tools import Toolbox
+from llamamem.errors import InputError
+from llamamem.records.calls import StoredCall, calls_with_results
+from llamamem.records.codec import storable_text
+from llamamem.records.message import Message, is_reply, parsed_arguments, split_turns
+from llamamem.records.session import Approval
+from llamamem.repository.open_turn import OpenTurn
+from llamamem.repository.retrying import until_committed
+from llamamem.repository.session_log import SessionLog
+from llamamem.repository.tail import Tail
+
+
+@dataclass(frozen=True)
+class Decision:
+    """An approval or a refusal. Give a list of them to any chat method, as its message."""
+
+    call_id: str
+    is_approved: bool
+    reason: str = ""
+    # What the decider saw. If given, the stored call must have exactly these.
+    arguments: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class PendingCall:
+    """A tool call that is stored, and does not run until it is approved."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+    def approve(self) -> Decision:
+        """Let it run once, with these arguments."""
+        return Decision(self.id, True, arguments=self.arguments)
+
+    def refuse(self, reason: str = "") -> Decision:
+        """Keep it from running. The model is told the reason."""
+        if not isinstance(reason, str):
+            raise InputError(f"a reason is a string, not {type(reason).__name__}")
+        return Decision(self.id, False, storable_text(reason))
+
+
+def pending_calls(log: SessionLog) -> list[PendingCall]:
+    """The session's calls that wait for a decision."""
+    return [
+        PendingCall(call.key, call.name, deepcopy(parsed_arguments(call.block) or {}))
+        for call in log.waiting(log.tail())[0]
+    ]
+
+
+def decided_turn(
+    log: SessionLog, tail: Tail, decisions: Sequence[Decision], turn_id: str | None, tools: Toolbox
+) -> list[Message]:
+    """The stored turn that the decisions are for, once they are seen to be valid."""
+    keys = [decision.call_id for decision in decisions]
+    if len(set(keys)) < len(keys):
+        raise InputError("there are two decisions for one call")
+    for turn in reversed(split_turns(tail.history)):
+        calls = {call.key: call for call, _ in calls_with_results(turn)}
+        if calls.keys() >= set(keys):
+            break
+    else:
+        raise _not_waiting()
+    waiting = {call.key for call in log.waiting(tail)[0]}
+    if not waiting.issuperset(keys):
+        if (waiting and not turn_id) or not _is_repeat(log, turn, decisions, turn_id):
+            raise _not_waiting()
+        return turn
+    for decision in decisions:
+        call = calls[decision.call_id]
+        if decision.arguments not in (None, parsed_arguments(call.block)):
+            raise InputError(
+                f"the approval is for other arguments than the call to {call.name} has"
+            )
+        if decision.is_approved and not tools.get(call.name):
+            raise InputError(f"there is no tool named {call.name} to run; pass it in `tools=`")
+    return turn
+
+
+def store_decisions(
+    turn: OpenTurn, decisions: Sequence[Decision], turn_id: str | None, tools: Toolbox
+) -> list[StoredCall]:
+    """Store the decisions in one commit. Returns the calls that this commit approved."""
+    log = turn.log
+
+    def attempt() -> list[StoredCall]:
+        tail = log.tail()
+        waiting, guard = log.waiting(tail)
+        decided_turn(log, tail, decisions, turn_id, tools)
+        calls = {call.key: call for call in waiting}
+        if not (new := [it for it in decisions if it.call_id in calls]):
+            return []
+        records = [Approval(it.call_id, it.is_approved, turn_id) for it in new]
+        refused = [it for it in new if not it.is_approved]
+        results = [calls[it.call_id].refusal(it.reason, tail.messages) for it in refused]
+        log.commit(tail, results, *[it._replace(records=records) for it in guard], fence=turn.fence)
+        return [calls[it.call_id] for it in new if it.is_approved]
+
+    approved = until_committed(attempt)
+    turn.reload()
+    return approved
+
+
+def _is_repeat(
+    log: SessionLog, turn: Sequence[Message], decisions: Sequence[Decision], turn_id: str | None
+) -> bool:
+    """Whether the same decisions were stored by a request that failed, or that had this id."""
+    stored = log.approvals().records
+    if any(map(is_reply, turn)):
+        stored = [it for it in stored if turn_id and it.turn_id == turn_id]
+    made = {(it.call, it.is_granted) for it in stored}
+    return all((it.call_id, it.is_approved) in made for it in decisions)
+
+
+def _not_waiting() -> InputError:
+    return InputError(
+        "a decision is for a call that is not waiting in this session: it was decided already, "
+        "or a newer message refused it. `session.pending()` lists those that wait"
+    )

@@ -1,0 +1,1 @@
+"""The one way to the store: typed records, expiry, the erasure fence and tenants."""
