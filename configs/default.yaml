@@ -2,7 +2,7 @@
 # ${VAR} and ${VAR:-default} work in any value.
 
 llm:                      # `llm: null` runs memory alone: no replies, summaries or facts
-  model: gpt-4o-mini
+  model: gpt-6-luna
   base_url: null          # any OpenAI-compatible server; else OPENAI_BASE_URL
   api_key: null           # else OPENAI_API_KEY
 

@@ -86,7 +86,7 @@ class ModelConfig(Section):
 
 
 class LLMConfig(ModelConfig):
-    model: str = "gpt-4o-mini"
+    model: str = "gpt-6-luna"
     temperature: Annotated[float, BeforeValidator(_not_boolean), Field(ge=0)] | None = None
     max_tokens: Count | None = None
     timeout: Seconds = 60

@@ -21,6 +21,8 @@ log = logging.getLogger("llamamem")
 
 # The seconds to wait before each try.
 PAUSES = (0.0, 0.1, 0.4)
+# A lower limit, meant for replies or left at an integration's default, would cut the JSON short.
+OUTPUT_TOKENS = 4096
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,9 @@ class Asker:
     async def _send(self, question: Question, note: str) -> ModelReply:
         messages = _prompt(question.instructions + note, question.material)
         try:
-            return await self.model.reply(messages, schema=question.schema)
+            return await self.model.reply(
+                messages, schema=question.schema, min_output_tokens=OUTPUT_TOKENS
+            )
         except ModelError as error:
             if error.status not in REJECTED and not error.timed_out:
                 raise

@@ -5,8 +5,9 @@ from difflib import SequenceMatcher
 from itertools import chain
 
 from llamamem.errors import InputError
-from llamamem.memory.repair import CUT_NOTE, EMPTY_QUESTION, OUR_CALL_PREFIX
+from llamamem.memory.repair import CUT_NOTE, EMPTY_QUESTION, OUR_CALL_PREFIX, is_filler
 from llamamem.memory.shorten import SHORTENED_NOTE
+from llamamem.models.attachments import without_marks
 from llamamem.records.markup import defuse, without_sections
 from llamamem.records.message import Message, text_block, with_blocks
 from llamamem.repository.fence import Fence
@@ -137,7 +138,7 @@ def _units(messages: Sequence[Message]) -> tuple[Unit, list[Unit]]:
 
 def _text(unit: Unit) -> str:
     """The same for a stored message and for its copy in a prompt."""
-    return defuse(unit[0].text).removesuffix(CUT_NOTE).rstrip() or EMPTY_QUESTION
+    return without_marks(defuse(unit[0].text)).removesuffix(CUT_NOTE).strip() or EMPTY_QUESTION
 
 
 def _keys(units: Sequence[Unit], texts: Sequence[str]) -> list[Key]:
@@ -170,9 +171,13 @@ def _is_new_step(message: Message, stored_ids: set[str]) -> bool:
 
 
 def _without_additions(message: Message) -> Message | None:
-    """The message without the summary, state and recalled text that a prompt gave it."""
+    """The message without the summary, state and recalled text that a prompt gave it.
+
+    None if the prompt added all of it.
+    """
     text = message.blocks[0].get("text") if message.role == "user" and message.blocks else None
-    if text is None or (own := without_sections(text)) == text:
-        return message
-    blocks = ([text_block(own)] if own else []) + message.blocks[1:]
-    return with_blocks(message, blocks) if blocks else None
+    if text is not None and (own := without_sections(text)) != text:
+        if not (blocks := ([text_block(own)] if own else []) + message.blocks[1:]):
+            return None
+        message = with_blocks(message, blocks)
+    return None if is_filler(message) else message

@@ -93,7 +93,7 @@ def fit_window(
 
     previous = last_turns(history, 2)
     has_previous = previous < newest and window.max_turns != 1 and history[previous].role == "user"
-    before = repair(history[previous:newest]) if has_previous and limit > 0 else []
+    before = repair(history[previous:newest], followed=True) if has_previous and limit > 0 else []
     if used > limit and sent:
         question = total_tokens([message for message in sent if message.role == "user"])
         set_aside = min(total_tokens(before), max(limit - question, 0) // 4)

@@ -2,8 +2,9 @@
 
 import dis
 import inspect
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
@@ -12,9 +13,14 @@ from llama_index.core.llms import LLM, CustomLLM
 from llama_index.core.tools import BaseTool
 
 from llamamem.models.outcome import Outcome, ProviderError
+from llamamem.models.providers import Provider
 from llamamem.models.reply import OnDelta
 from llamamem.runtime.loops import HOME
 from llamamem.runtime.pools import SLOW
+
+# Where our own OpenAI model sends a stream's text from within `achat`. That spares each token
+# the response object and the tracing event that `astream_chat` would build for it.
+STREAM_TO: ContextVar[OnDelta | None] = ContextVar("stream_to", default=None)
 
 
 class ModelCall:
@@ -22,13 +28,14 @@ class ModelCall:
 
     def __init__(
         self,
-        llm: LLM,
+        provider: Provider,
         messages: list[ChatMessage],
         tools: Sequence[BaseTool],
         options: dict[str, Any],
         on_delta: OnDelta | None,
     ) -> None:
-        self._llm, self._messages, self._tools = llm, messages, tools
+        self._provider, self._llm = provider, provider.llm
+        self._messages, self._tools = messages, tools
         self._options, self._on_delta = options, on_delta
         self._last: ChatResponse | None = None
         self._deltas: list[str] = []
@@ -37,21 +44,46 @@ class ModelCall:
 
     async def send(self) -> ChatResponse:
         """The whole response. Cancelling closes the request, or ends a sync model's stream."""
-        kind = type(self._llm)
-        ways: list[Callable[[], Coroutine[Any, Any, ChatResponse]]]
-        ways = [] if _only_wraps_sync(kind) else [self._ask_async]
-        ways.append(partial(SLOW.run, self._ask_sync))
-        if self._on_delta:
-            ways.insert(0, partial(SLOW.run, self._stream_sync))
-            if not _only_wraps_sync(kind) and kind.astream_chat is not CustomLLM.astream_chat:
-                ways.insert(0, self._stream_async)
+        *ways, last_way = self._ways()
         try:
-            for way in ways[:-1]:
+            for way in ways:
                 with suppress(NotImplementedError):  # A model need not have all four methods.
-                    return await (HOME.run(way()) if _is_integration(kind) else way())
-            return await ways[-1]()
+                    return await way()
+            return await last_way()
+        except Exception as error:
+            if not self._provider.is_ending(error, self.outcome):
+                raise
+            return ChatResponse(message=ChatMessage("".join(self._deltas), role="assistant"))
         finally:
             self._is_abandoned = True
+
+    def _ways(self) -> list[Callable[[], Awaitable[ChatResponse]]]:
+        """The ways to call this model, the best first."""
+        if self._provider.streams_in_achat:
+            return [self._ask_with_deltas]
+        kind: Any = type(self._llm)
+        is_async = not (self._provider.sync_only or _only_wraps_sync(kind))
+
+        def on_its_loop(way: Callable[[], Coroutine[Any, Any, ChatResponse]]) -> Any:
+            return (lambda: HOME.run(way())) if _is_integration(kind) else way
+
+        ways = []
+        if self._on_delta:
+            if is_async and kind.astream_chat is not CustomLLM.astream_chat:
+                ways.append(on_its_loop(self._stream_async))
+            ways.append(partial(SLOW.run, self._stream_sync))
+        if is_async:
+            ways.append(on_its_loop(self._ask_async))
+        return [*ways, partial(SLOW.run, self._ask_sync)]
+
+    async def _ask_with_deltas(self) -> ChatResponse:
+        token = STREAM_TO.set(self._on_delta and self._pass_on)
+        try:
+            response: ChatResponse = await self._call("achat")
+        finally:
+            STREAM_TO.reset(token)
+        self.outcome.read(response, is_chunk=False)
+        return response
 
     async def _ask_async(self) -> ChatResponse:
         return self._whole(await self._call("achat"))

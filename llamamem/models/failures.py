@@ -18,13 +18,19 @@ _HINTS = {
 def to_model_error(error: Exception, model_name: str, secrets: Sequence[str]) -> ModelError:
     """`error` is kept as the cause only if its text holds no secret."""
     status, headers = _http_response(error)
-    cause = f"HTTP {status}" if status else type(error).__name__
+    chain: list[BaseException] = [error]
+    while (inner := chain[-1].__cause__ or chain[-1].__context__) and inner not in chain:
+        chain.append(inner)
+    # OpenAI's client calls a refused or lost connection a time-out. aiohttp's own error is exact.
+    exact = next((it for it in chain if type(it).__module__.startswith("aiohttp")), error)
+    cause = f"HTTP {status}" if status else type(exact).__name__
     summary = f"the call to {model_name} failed ({cause}{_HINTS.get(status or 0, '')})"
-    detail = "" if status == 401 else str(error)  # Servers echo a key that they refuse.
+    detail = "" if status == 401 else str(exact)  # Servers echo a key that they refuse.
     for secret in secrets:
         detail = detail.replace(secret, "***")
     failure = ModelError(summary, detail[:500], status, "Timeout" in cause, _retry_after(headers))
-    failure.__cause__ = error if detail == str(error) else None
+    is_clean = status != 401 and not any(secret in str(it) for it in chain for secret in secrets)
+    failure.__cause__ = error if is_clean else None
     return failure
 
 
@@ -36,7 +42,7 @@ def _http_response(error: Exception) -> tuple[int | None, Any]:
         return sent.get("HTTPStatusCode"), sent.get("HTTPHeaders", {})
     status = getattr(error, "status_code", None) or getattr(error, "code", None)  # Gemini: `code`
     headers = getattr(response, "headers", None) or getattr(error, "headers", None) or {}
-    return status if isinstance(status, int) and status > 0 else None, headers
+    return status if status in range(300, 600) else None, headers
 
 
 def _retry_after(headers: Any) -> float | None:

@@ -20,11 +20,16 @@ _FAILED = {
     *("error", "failed", "cancelled", "abort", "aborted", "insufficient_system_resource", "other"),
     *("malformed_function_call", "unexpected_tool_call", "too_many_tool_calls"),
     *("malformed_model_output", "malformed_tool_use", "missing_thought_signature"),
+    "schema_enforcement_failed",
 }
 
 
 class ProviderError(Exception):
     """A failure that the provider reported inside a response whose HTTP status was 200."""
+
+    def __init__(self, message: str, code: object = None) -> None:
+        super().__init__(message)
+        self.code = code  # Gateways give the HTTP status that the provider gave them.
 
 
 @dataclass
@@ -82,9 +87,14 @@ class Outcome:
             reason = reason or status
         if reason:
             self.reason = str(getattr(reason, "value", reason)).lower()
-        if is_chunk and (choice or kind.startswith(("content_block", "response."))):
+        is_ollama = isinstance(raw, dict) and "done" in raw
+        if is_chunk and (choice or is_ollama or kind.startswith(("content_block", "response."))):
             self.expects_reason = True
         self.refusal += _field(_field(choice, "delta", "message"), "refusal") or ""
+        if kind == "response.refusal.delta":
+            self.refusal += raw.delta
+        elif not is_chunk:
+            self.refusal = self.refusal or response.additional_kwargs.get("refusal") or ""
         if error := _field(body, "error") or (raw if kind == "error" else None):
             self.error = str(_field(error, "message") or error)
         self.count(

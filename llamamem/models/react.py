@@ -1,6 +1,7 @@
 """Tools for a model without function calling, in the text form of LlamaIndex's `ReActAgent`."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from llama_index.core.base.llms.types import ChatMessage, ToolCallBlock
 from llama_index.core.tools import BaseTool
@@ -18,7 +19,12 @@ _FORMAT_REMINDER = (
 
 def react_prompt(messages: Sequence[ChatMessage], tools: Sequence[BaseTool]) -> list[ChatMessage]:
     """`messages` with tool steps as text, and a system prompt that describes `tools`, if any."""
-    history = [_as_text(message) for message in messages]
+    history = []
+    for is_result, group in groupby(messages, lambda message: message.role == "tool"):
+        if is_result:
+            history.append(ChatMessage("\n".join(f"Observation: {m.content or ''}" for m in group)))
+        else:
+            history += map(_as_text, group)
     if not tools:
         return history
     from llama_index.core.agent.react.formatter import ReActChatFormatter
@@ -67,8 +73,6 @@ def answer_only(on_delta: OnDelta) -> OnDelta:
 
 
 def _as_text(message: ChatMessage) -> ChatMessage:
-    if message.role == "tool":
-        return ChatMessage(f"Observation: {message.content or ''}")
     actions = [
         f"Action: {block.tool_name}\nAction Input: {arguments_text(block.model_dump())}"
         for block in message.blocks

@@ -1,11 +1,9 @@
 """Asks a model for JSON of a given shape."""
 
 import json
-import sys
 from typing import Any
 
 from llama_index.core.base.llms.types import ChatMessage
-from llama_index.core.llms import LLM
 from pydantic import BaseModel
 
 from llamamem.errors import ModelError
@@ -30,15 +28,18 @@ def with_instruction(messages: list[ChatMessage], schema: Schema) -> list[ChatMe
     return [ChatMessage(role="system", content=instruction), *messages]
 
 
-def native_options(llm: LLM, schema: Schema) -> dict[str, Any]:
-    """The arguments that make this model's provider enforce `schema`. Empty if it has none."""
-    module = sys.modules.get("llama_index.llms.openai")  # Slow to import for nothing.
-    if module is None or not isinstance(llm, module.OpenAI):
-        return {}
-    is_strict = isinstance(schema, dict)
-    shape = schema if isinstance(schema, dict) else schema.model_json_schema()
-    spec = {"name": "result", "strict": is_strict, "schema": shape}
-    return {"response_format": {"type": "json_schema", "json_schema": spec}}
+def json_schema(schema: Schema) -> dict[str, Any]:
+    """`schema` as a JSON schema."""
+    return schema if isinstance(schema, dict) else schema.model_json_schema()
+
+
+def strict_format(schema: Schema) -> dict[str, Any]:
+    """`schema` for OpenAI's strict mode, in which every field is required."""
+    from openai import pydantic_function_tool
+
+    if not isinstance(schema, dict):
+        schema = pydantic_function_tool(schema)["function"]["parameters"]
+    return {"name": "result", "strict": True, "schema": schema}
 
 
 def refuses_schema(error: ModelError) -> bool:

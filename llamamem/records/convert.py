@@ -2,18 +2,28 @@
 
 import base64
 import json
+import mimetypes
+import re
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, tzinfo
 from pathlib import Path
 from typing import Any
 
-from llama_index.core.base.llms.types import ChatMessage, MessageRole, TextBlock
+from llama_index.core.base.llms.types import ChatMessage, TextBlock
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
 from llamamem.errors import InputError
 from llamamem.records.codec import storable_json, storable_text
-from llamamem.records.message import Block, Message, Role, call_block, new_message, text_block
+from llamamem.records.message import (
+    Block,
+    Message,
+    Role,
+    call_block,
+    count_blocks,
+    new_message,
+    text_block,
+)
 
 MessageLike = ChatMessage | Mapping[str, Any] | Message
 
@@ -27,7 +37,14 @@ _ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "system",
 }
-_LLAMA_ROLES = {role.value: role for role in MessageRole}
+_TEXT_KEYS = {"block_type", "text"}
+# For each type of attachment, the field that holds its content.
+MEDIA_FIELDS = {"image": "image", "audio": "audio", "video": "video", "document": "data"}
+# Keys of `additional_kwargs`. The first two hold a value for each block, and are stored in the
+# blocks, so that they stay in line when a prompt leaves a block out.
+SIGNATURES = "thought_signatures"  # Gemini's own API; bytes.
+CALL_EXTRAS = "extra_contents"  # A call's `extra_content` in Chat Completions.
+ORIGIN = "origin"  # Which endpoint wrote the reply's reasoning or extras.
 
 
 def to_message(given: MessageLike, **fields: Any) -> Message:
@@ -36,14 +53,17 @@ def to_message(given: MessageLike, **fields: Any) -> Message:
         return given
     if isinstance(given, ChatMessage):
         blocks = [_from_llama_block(block) for block in given.blocks]
-        return _build(given.role.value, blocks, dict(given.additional_kwargs), fields)
+        extras = dict(given.additional_kwargs)
+        if extras:
+            _move_into_blocks(extras, blocks)
+        return _build(given.role.value, blocks, extras, fields)
     if not isinstance(given, Mapping):
         raise InputError(f"a message is a ChatMessage or a dict, not {type(given).__name__}")
     if "blocks" in given:
         raise InputError("a dict with `blocks` is not OpenAI-style; pass ChatMessage(**it)")
     if not given.keys() & {"content", "tool_calls", "function_call", "refusal"}:
         raise InputError(f"a message needs `content`; its keys are {', '.join(map(str, given))}")
-    keys = ("name", "tool_call_id", "tool_calls", "function_call", "timestamp")
+    keys = ("name", "tool_call_id", "tool_calls", "function_call", "timestamp", "metadata")
     extras = {key: given[key] for key in keys if given.get(key) is not None}
     blocks = _from_openai_content(given.get("refusal") or given.get("content"))
     return _build(given.get("role"), blocks, extras, fields)
@@ -65,11 +85,20 @@ def _build(
 ) -> Message:
     if not isinstance(role, str) or role not in _ROLES:
         raise InputError(f"the role {str(role)[:40]!r} is not user, assistant, tool or system")
+    for block in blocks:
+        if block["block_type"] in MEDIA_FIELDS and is_empty_attachment(block):
+            raise InputError(f"an attached {block['block_type']} is empty")
     if extras:
         if (timestamp := extras.pop("timestamp", None)) is not None:
             fields = {"timestamp": to_timestamp(timestamp), **fields}
         if extras.pop("cut", False):
             fields = {"cut": True, **fields}
+        if (metadata := extras.pop("metadata", None)) is not None:
+            if not isinstance(metadata, dict):
+                raise InputError(f"`metadata` is a dict, not {type(metadata).__name__}")
+            fields = {"metadata": storable_json(metadata), **fields}
+        if extras.get("tool_call_id") == []:  # Bedrock's integration puts this on every reply.
+            del extras["tool_call_id"]
         extras = _plain_data(extras)
         # Calls are kept as blocks only: beside these two keys, LlamaIndex sends all the others.
         calls = extras.pop("tool_calls", None) or []
@@ -80,6 +109,15 @@ def _build(
     return new_message(_ROLES[role], blocks, additional_kwargs=extras, **fields)
 
 
+def _move_into_blocks(extras: dict[str, Any], blocks: list[Block]) -> None:
+    for block, signature in zip(blocks, extras.pop(SIGNATURES, None) or (), strict=False):
+        if isinstance(signature, bytes):
+            block["thought_signature"] = base64.b64encode(signature).decode()
+    for block, extra in zip(blocks, extras.pop(CALL_EXTRAS, None) or (), strict=False):
+        if extra:
+            block["extra_content"] = storable_json(extra)
+
+
 def _plain_data(data: dict[str, Any]) -> dict[str, Any]:
     """Providers leave objects and bytes of their own in messages, which pydantic can convert."""
 
@@ -87,6 +125,8 @@ def _plain_data(data: dict[str, Any]) -> dict[str, Any]:
         # OpenAI's models are built on first use, which `model_dump` sees to and the other does not.
         if isinstance(value, BaseModel):
             return value.model_dump()
+        if isinstance(value, bytes) and not value.isascii():
+            return base64.b64encode(value).decode()
         return to_jsonable_python(value, fallback=str)
 
     return dict(storable_json(data, default=convert))
@@ -97,8 +137,7 @@ def _from_llama_block(block: BaseModel) -> Block:
         return text_block(storable_text(block.text))
     data = block.model_dump(exclude_none=True)
     if path := data.pop("path", None):  # The file may be gone by the next turn.
-        field = "data" if data["block_type"] == "document" else data["block_type"]
-        data[field] = base64.b64encode(Path(path).read_bytes())
+        data[MEDIA_FIELDS[data["block_type"]]] = base64.b64encode(Path(path).read_bytes())
     return _plain_data(data)
 
 
@@ -125,8 +164,11 @@ def _from_openai_part(part: object) -> Block:
             return {"block_type": "image", "url": url}
         case {"input_audio": {"data": str(audio), "format": str(audio_format)}}:
             return {"block_type": "audio", "audio": audio, "format": audio_format}
-        case {"file": {"file_data": str(data), "filename": str(title)}}:
-            return {"block_type": "document", "data": data.rpartition(",")[2], "title": title}
+        case {"file": {"file_data": str(url)} as file}:
+            head, _, data = url.rpartition(",")
+            block = {"block_type": "document", "data": data, "title": file.get("filename", "file")}
+            media_type = head.removeprefix("data:").partition(";")[0]
+            return block | {"document_mimetype": media_type} if media_type else block
         case {"type": str(kind)}:
             raise InputError(f"a content part of type {kind[:40]!r} cannot be stored")
     raise InputError("a content part needs a `type`")
@@ -148,10 +190,45 @@ def _from_openai_call(call: Any) -> Block:
 def to_chat_message(message: Message) -> ChatMessage:
     """A new object each time, since runners edit what they are given."""
     blocks = message.blocks
-    if len(blocks) == 1 and blocks[0]["block_type"] == "text" and not message.additional_kwargs:
-        return _text_message(_LLAMA_ROLES[message.role], blocks[0]["text"])
+    if len(blocks) == 1 and blocks[0].keys() == _TEXT_KEYS and not message.additional_kwargs:
+        return ChatMessage(role=message.role, blocks=blocks)
     blocks, extras = json.loads(json.dumps([blocks, message.additional_kwargs]))
+    signatures = [block.pop("thought_signature", None) for block in blocks]
+    if any(signatures):
+        extras[SIGNATURES] = [it and base64.b64decode(it) for it in signatures]
+    if any(call_extras := [block.pop("extra_content", None) for block in blocks]):
+        extras[CALL_EXTRAS] = call_extras
+    for block in blocks:
+        if block["block_type"] == "document" and block.get("data"):
+            block["document_mimetype"] = block.get("document_mimetype") or _document_type(block)
     return ChatMessage(role=message.role, blocks=blocks, additional_kwargs=extras)
+
+
+def _document_type(document: Block) -> str:
+    """LlamaIndex would guess from the base64 text, find nothing, and send `data:None`."""
+    if document["data"].startswith("JVBER"):  # "%PDF"
+        return "application/pdf"
+    return mimetypes.guess_file_type(document.get("title") or "")[0] or "application/octet-stream"
+
+
+def is_empty_attachment(block: Block) -> bool:
+    """Whether an image, audio, video or document block has neither content nor an address."""
+    url = block.get("url") or ""
+    has_url = url.partition(",")[2] if url.startswith("data:") else url
+    return not (has_url or block.get(MEDIA_FIELDS[block["block_type"]]))
+
+
+def count_chat_message(message: ChatMessage) -> int:
+    """The tokens that `message` takes in a prompt."""
+    blocks = [
+        text_block(b.text) if isinstance(b, TextBlock) else b.model_dump() for b in message.blocks
+    ]
+    return count_blocks(blocks)
+
+
+def plain_tool_name(name: str | None) -> str:
+    """`name` as providers take it: up to 64 letters, digits, - and _."""
+    return re.sub(r"[^\w-]", "_", name or "tool", flags=re.ASCII)[:64]
 
 
 def to_history(messages: Sequence[Message]) -> list[ChatMessage]:
@@ -161,30 +238,3 @@ def to_history(messages: Sequence[Message]) -> list[ChatMessage]:
         if message.cut:
             shown.additional_kwargs["cut"] = True
     return history
-
-
-# Assigning a field adds its name to such a set. These hold every name, so they can be shared.
-_TEXT_FIELDS, _MESSAGE_FIELDS = set(TextBlock.model_fields), set(ChatMessage.model_fields)
-_set_fields, _set_names, _set_extra, _set_private = (
-    vars(BaseModel)[slot].__set__
-    for slot in (
-        "__dict__",
-        "__pydantic_fields_set__",
-        "__pydantic_extra__",
-        "__pydantic_private__",
-    )
-)
-
-
-def _text_message(role: MessageRole, text: str) -> ChatMessage:
-    """Built as unpickling builds it: validating a window would cost more than reading it."""
-    block, message = object.__new__(TextBlock), object.__new__(ChatMessage)
-    _set_fields(block, {"block_type": "text", "text": text})
-    _set_names(block, _TEXT_FIELDS)
-    _set_extra(block, None)
-    _set_private(block, None)
-    _set_fields(message, {"role": role, "additional_kwargs": {}, "blocks": [block]})
-    _set_names(message, _MESSAGE_FIELDS)
-    _set_extra(message, None)
-    _set_private(message, None)
-    return message

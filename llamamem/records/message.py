@@ -148,7 +148,8 @@ def _count_block(block: Block) -> int:
         case "text":
             text, extra = block["text"], 0
         case "thinking":
-            text, extra = block.get("content") or "", 0
+            hidden = block.get("additional_information", {}).get("hidden_content")
+            text, extra = block.get("content") or hidden or "", 0
         case "tool_call":
             text = f"{block.get('tool_call_id')} {block['tool_name']} {arguments_text(block)}"
             extra = CALL_TOKENS

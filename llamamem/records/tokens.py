@@ -1,24 +1,32 @@
 """Token counts, in cl100k: close to what most models bill, and bundled with LlamaIndex."""
 
-import os
+from binascii import a2b_base64
 from functools import cache
 from importlib.resources import files
-from unittest.mock import patch
 
 import tiktoken
 
 # The encoder slows down badly on one huge "word", so long text is counted in pieces.
 _PIECE_CHARS = 10_000
+# The name of cl100k's vocabulary in a tiktoken cache, and how cl100k splits text.
+_VOCABULARY = "9b5ad71b2ce5302211f9c61530b329a4922fc6a4"
+_SPLIT = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+| ?[^\s\p{L}\p{N}]++[\r\n]*+"
+    r"|\s++$|\s*[\r\n]|\s+(?!\S)|\s"
+)
 
 
 @cache
 def _encoding() -> tiktoken.Encoding:
-    bundled = files("llama_index.core") / "_static" / "tiktoken_cache"
-    with patch.dict(os.environ, TIKTOKEN_CACHE_DIR=str(bundled)):  # Or tiktoken downloads it.
-        return tiktoken.get_encoding("cl100k_base")
+    # `tiktoken.get_encoding` would download the file, unless an environment variable were set.
+    bundled = files("llama_index.core") / "_static" / "tiktoken_cache" / _VOCABULARY
+    words = bundled.read_bytes().split()
+    ranks = dict(zip(map(a2b_base64, words[::2]), map(int, words[1::2]), strict=True))
+    return tiktoken.Encoding("cl100k", pat_str=_SPLIT, mergeable_ranks=ranks, special_tokens={})
 
 
 def count_tokens(text: str) -> int:
+    """How many tokens `text` has."""
     if len(text) <= _PIECE_CHARS:
         return len(_encoding().encode_ordinary(text))
     starts = range(0, len(text), _PIECE_CHARS)

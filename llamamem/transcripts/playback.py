@@ -1,7 +1,6 @@
 """Stand-ins for an agent's tools, which answer with the results that a transcript recorded."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 from llama_index.core.tools import FunctionTool, ToolMetadata
 
 from llamamem.agent.tools import Toolbox, ToolLike
+from llamamem.records.convert import plain_tool_name
 from llamamem.records.message import Block, Message
 from llamamem.session import Session
 from llamamem.transcripts.building import Conversation
@@ -77,7 +77,7 @@ def stand_ins(
 
 def _stand_in(definition: _Definition, tapes: dict[str, Tape]) -> FunctionTool:
     def play(replayed_session: Session, **arguments: Any) -> str:
-        return tapes[replayed_session.session_id].play(_name(definition.name), arguments)
+        return tapes[replayed_session.session_id].play(plain_tool_name(definition.name), arguments)
 
     return FunctionTool(play, definition)
 
@@ -89,7 +89,7 @@ def _recorded_definitions(conversations: Iterable[Conversation]) -> list[_Defini
         defined |= {it.get_name(): it for it in _defined(conversation.tools)}
         for entry in conversation.entries:
             for call in entry.message.tool_calls:
-                properties = called.setdefault(_name(call["tool_name"]), {})
+                properties = called.setdefault(plain_tool_name(call["tool_name"]), {})
                 properties |= {key: {} for key in _arguments(call)}
     guessed = {
         name: _Definition(name, name, parameters={"type": "object", "properties": properties})
@@ -108,7 +108,7 @@ def _defined(tools: object) -> Iterator[_Definition]:
                 schema = schema if isinstance(schema, dict) else {}
                 parameters = {"type": "object", "properties": {}, **schema}
                 description = str(it.get("description") or name)[:1024]  # LlamaIndex's limit.
-                yield _Definition(description, _name(name), parameters=parameters)
+                yield _Definition(description, plain_tool_name(name), parameters=parameters)
 
 
 def _answered(number: int, turn: Sequence[Message]) -> Iterator[_Call]:
@@ -122,7 +122,9 @@ def _answered(number: int, turn: Sequence[Message]) -> Iterator[_Call]:
             results.get(message.tool_call_id, []).append(message.text)
     for call, texts in calls:
         if texts:
-            yield _Call(number, _name(call["tool_name"]), _arguments(call), "\n".join(texts))
+            yield _Call(
+                number, plain_tool_name(call["tool_name"]), _arguments(call), "\n".join(texts)
+            )
 
 
 def _arguments(call: Block) -> Json:
@@ -134,8 +136,3 @@ def _parsed(value: object) -> object:
     with suppress(ValueError, RecursionError):
         return json.loads(value) if isinstance(value, str) else value
     return None
-
-
-def _name(name: str | None) -> str:
-    """As providers accept it: ChatGPT's own tools have dots in their names."""
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name or "tool")[:64]

@@ -10,6 +10,7 @@ from llama_index.core.utils import get_tokenizer
 from llama_index.llms.openai.utils import to_openai_message_dicts
 
 from llamamem import create_engine
+from llamamem.memory.repair import NO_RESULT
 from llamamem.memory.shorten import SHORTENED_NOTE
 from llamamem.records.convert import to_chat_message, to_message
 from llamamem.repository.lists import shared_start
@@ -135,7 +136,7 @@ def test_a_call_without_its_result_is_repaired(session_with):
     session = session_with([user("Pay"), calls("c1", "c2"), result("c2", "paid"), user("Well?")])
     window = session.memory.get()
     assert_valid_for_openai(window)
-    assert texts(window)[2:4] == ["[no result was recorded]", "paid"]
+    assert texts(window)[2:4] == [NO_RESULT, "paid"]
     assert len(session.chat_history) == 4
 
 
