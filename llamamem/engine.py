@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Self
 
-from llama_index.core.llms import LLM
+from llama_index.core.llms import LLM, ChatMessage
 
 from llamamem import archive
 from llamamem.agent.runner import Runner
+from llamamem.client_context import ClientContext, build_context, load_fence
 from llamamem.config import Config
 from llamamem.dialects.intake import to_messages
 from llamamem.distill.factbook import FactBook
@@ -93,14 +94,41 @@ class Engine:
         zone = self.config.timezone if timezone is None else timezone
         return Session(self._memories.view(log, others, zone), self._runner)
 
-    def add(self, messages: Iterable[object], user_id: str, session_id: str = "default") -> None:
+    def context(
+        self,
+        question: str | ChatMessage,
+        user_id: str,
+        session_id: str = "default",
+        *,
+        shared: Iterable[str] = (),
+        timezone: str | None = None,
+        now: datetime | str | None = None,
+        system_prompt: str | None = None,
+    ) -> ClientContext:
+        """The prompt that `chat` would send, for a client that calls its model itself.
+
+        It stores nothing: `add` the question and the reply afterwards.
+        """
+        session = self.session(user_id, session_id, shared=shared, timezone=timezone)
+        return build_context(session, question, now, system_prompt)
+
+    def add(
+        self,
+        messages: Iterable[object],
+        user_id: str,
+        session_id: str = "default",
+        *,
+        fence: str | None = None,
+    ) -> None:
         """Store messages without a reply: all of them, or none if one is bad.
 
         They may come from LlamaIndex, OpenAI's client, Anthropic's, LangChain or pydantic-ai.
+        With a context's `fence`, it raises `ErasedError` if what that read has been erased since.
         """
         log = self.logs.log(self.owner(user_id), session_id)
         if records := to_messages(messages):
-            log.append(records)
+            guard = load_fence(fence, self.repository, user_id, self.owner) if fence else None
+            log.append(records, guard)
 
     def search(
         self,
@@ -206,6 +234,7 @@ class Engine:
         """Release everything, promptly. The next start carries on with any pending work."""
         self._resources.close()
 
+    acontext = async_twin(context, is_slow=True)
     aadd = async_twin(add)
     asearch = async_twin(search, is_slow=True)
     afacts = async_twin(facts)

@@ -127,6 +127,11 @@ class Session(BaseChatEngine):
 
         return bind(tools, self, self.memory, self._runner)
 
+    @property
+    def view(self) -> SessionView:
+        """The session's log, shared owners and zone, for adapters to other frameworks."""
+        return self._view
+
     @cached_property
     def memory(self) -> SessionMemory:
         """This session as a `ChatMemoryBuffer`, for any LlamaIndex agent or chat engine."""
@@ -175,8 +180,11 @@ class Session(BaseChatEngine):
         moment = None if now is None else to_timestamp(now, self._view.zone)
         return prompts.build(OpenTurn(self._log, *self._log.fenced_tail(), question), now=moment)
 
-    def explain(self, turn: int | str = -1) -> Explanation:
-        """What a past turn's prompt held. `turn` counts from 1, back from -1, or is a `turn_id`."""
+    def explain(self, turn: int | str | Message = -1) -> Explanation:
+        """What a past turn's prompt held.
+
+        `turn` counts from 1 or back from -1, or is a `turn_id` or the turn's stored question.
+        """
         return explain_turn(self._log, turn)
 
     def rewind(self, turns: int = 1) -> list[ChatMessage]:

@@ -15,7 +15,8 @@ recall
 memory
 distill agent
 archive erasure
-session engine factory
+session client_context engine factory
+adapters server
 transcripts evaluation testing
 cli __main__
 """.split()  # noqa: SIM905

@@ -167,6 +167,39 @@ class DocumentsConfig(Section):
     token_limit: Count = 1500
 
 
+class TokenConfig(BaseModel):
+    """One bearer token of `llamamem serve`, and what it is limited to."""
+
+    model_config = Section.model_config
+
+    token: SecretStr
+    tenant: str | None = None
+    user: str | None = None
+    # With `user`: the other users whose memories that user may also recall from.
+    shared: tuple[str, ...] = ()
+    read_only: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_known_keys(cls, given: object) -> object:
+        if not isinstance(given, dict) or given.keys() - cls.model_fields.keys():
+            raise ValueError(f"takes the keys {', '.join(cls.model_fields)}")
+        return given
+
+    @model_validator(mode="after")
+    def _fits_a_header(self) -> Self:
+        if not re.fullmatch(r"[!-~]+", self.token.get_secret_value()):
+            raise ValueError("`token` must be printable ASCII without spaces, and not empty")
+        return self
+
+
+class ServerConfig(Section):
+    """The HTTP service. Each token's name is its actor in the audit log."""
+
+    tokens: dict[str, TokenConfig] = Field(default_factory=dict)
+    max_request_bytes: Count = 10_000_000
+
+
 class Config(Section):
     llm: LLMConfig | None = LLMConfig()
     system_prompt: str | None = "You are a helpful assistant."
@@ -178,6 +211,7 @@ class Config(Section):
     summaries: SummariesConfig = SummariesConfig()
     facts: FactsConfig = FactsConfig()
     documents: DocumentsConfig = DocumentsConfig()
+    server: ServerConfig = ServerConfig()
 
     def with_changes(self, **sections: dict[str, Any]) -> Self:
         """A copy in which the named sections have these values. They are not checked."""
