@@ -31,7 +31,7 @@ from llamamem.errors import InputError, RecallError
 
 if TYPE_CHECKING:
     from llamamem import Config, Engine
-    from llamamem.transcripts.records import ReadOptions, Report
+    from llamamem.transcripts.run_report import ReadOptions, Report
 
 
 def _reading(help: str, *names: str, metavar: str | None = None) -> Any:

@@ -11,8 +11,8 @@ from llamamem.cli.search import print_hits
 
 if TYPE_CHECKING:
     from llamamem.records.prompt import Hit
-    from llamamem.transcripts.records import Report
     from llamamem.transcripts.replay import ReplayReport
+    from llamamem.transcripts.run_report import Report
 
 SHOWN_PROBLEMS = 50
 

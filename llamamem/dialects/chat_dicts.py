@@ -27,7 +27,9 @@ def tool_call(name: object, arguments: object, call_id: object = None) -> Json:
 
 def tool_result(content: object, call_id: object, name: object, skipped: Skipped) -> Json:
     """A tool message. `content` is a list of parts, or else any JSON value."""
-    is_parts = isinstance(content, list) and any(kind_of(it) in _RESULT_PARTS for it in content)
+    is_parts = isinstance(content, list) and any(
+        kind_of(it) in _RESULT_PARTS or (kind_of(it) == "file" and "file" in it) for it in content
+    )
     content = chat_content(content, skipped) if is_parts else as_text(content)
     return {"role": "tool", "content": content, "tool_call_id": call_id, "name": name}
 
@@ -60,10 +62,14 @@ def attachment(media_type: str, data: str, name: object = None) -> Json:
     data = data.replace("-", "+").replace("_", "/")  # Some libraries use the alphabet for URLs.
     family, _, subtype = media_type.partition("/")
     if family == "image":
-        return {"image_url": f"data:{media_type};base64,{data}"}
+        return {"type": "image_url", "image_url": f"data:{media_type};base64,{data}"}
     if family == "audio":
         return {"input_audio": {"data": data, "format": "mp3" if subtype == "mpeg" else subtype}}
-    return {"file": {"file_data": data, "filename": name or f"attachment.{subtype}"}}
+    return _file(data, name or f"attachment.{subtype}")
+
+
+def _file(data: str, name: object) -> Json:
+    return {"type": "file", "file": {"file_data": data, "filename": name}}
 
 
 def _chat_parts(parts: list[Any], skipped: Skipped) -> Iterator[object]:
@@ -72,12 +78,12 @@ def _chat_parts(parts: list[Any], skipped: Skipped) -> Iterator[object]:
             case {"type": str(kind)} if is_unspoken(kind):
                 skipped[kind] += 1
             case {"text": {"value": str(text)}} | {"source": {"type": "text", "data": str(text)}}:
-                yield text
+                yield {"type": "text", "text": text}
             case {"type": "image", "url": str(url)} | {
                 "type": "image",
                 "source": {"url": str(url)},
             }:
-                yield {"image_url": url}
+                yield {"type": "image_url", "image_url": url}
             case (
                 {"source": {"media_type": str(media_type), "data": str(data)}}
                 | {"mime_type": str(media_type), "base64": str(data)}
@@ -85,9 +91,7 @@ def _chat_parts(parts: list[Any], skipped: Skipped) -> Iterator[object]:
             ):
                 yield attachment(media_type, data, part.get("title") or part.get("filename"))
             case {"type": "input_file", "file_data": str(data)}:
-                yield {
-                    "file": {"file_data": data, "filename": part.get("filename") or "attachment"}
-                }
+                yield _file(data, part.get("filename") or "attachment")
             case _:
                 yield part
 

@@ -21,9 +21,10 @@ _MCP_ITEMS = ("mcp_list_tools", "mcp_approval_request", "mcp_approval_response")
 
 def recognises(message: Json) -> bool:
     """Whether it is a Responses item or a whole reply. Chat messages need no recognising."""
-    is_item = kind_of(message).endswith(_ITEMS + _MCP_ITEMS) and not message.get("role")
-    is_reply = message.get("object") in ("response", "chat.completion")
-    return is_item or is_reply
+    match message:
+        case {"object": "response"} | {"choices": [{"message": dict()}, *_]}:
+            return True
+    return kind_of(message).endswith(_ITEMS + _MCP_ITEMS) and not message.get("role")
 
 
 def translate(message: Json, skipped: Skipped) -> Iterator[Json]:

@@ -1,4 +1,4 @@
-"""Walks JSON of any size one value at a time, and finds its feet again after a broken one.
+"""Walks JSON of any size one value at a time, and carries on after a broken one.
 
 The standard decoder does the parsing. Streaming parsers cannot go on after an error, limit a
 value's size, or take the NaN and lone surrogates that Python and JavaScript programs write.
@@ -9,11 +9,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from llamamem.transcripts.records import MAX_CONVERSATION_CHARS, TOO_DEEP, TOO_LONG
-from llamamem.transcripts.sources import check_decoded
+from llamamem.transcripts.input_files import check_decoded
+from llamamem.transcripts.run_report import MAX_CONVERSATION_CHARS, TOO_DEEP, TOO_LONG
 
 _DECODER = json.JSONDecoder()
 _TOKEN = re.compile(r"[^\s,]")
+_COLON = re.compile(":")
 _NEXT_RECORD = re.compile(r"\n(?=[^\s\]}])")
 _LOOKAHEAD = 64  # Longer than any number, keyword or escape that a chunk's end can cut.
 
@@ -23,6 +24,8 @@ class BrokenJson(Exception):
 
 
 class JsonStream:
+    """A position in JSON text that arrives in chunks."""
+
     def __init__(self, chunks: Iterator[str]) -> None:
         self._chunks, self._text, self._at, self._ended = chunks, "", 0, False
         self.line = 1
@@ -48,7 +51,16 @@ class JsonStream:
             yield (number := number + 1)
         self._advance(self._at + 1)
 
+    def keys(self) -> Iterator[str]:
+        """Each key of an open object, while the caller reads its value."""
+        for _ in self.until("}"):
+            key = self.value()
+            if not isinstance(key, str) or not self.take(_COLON):
+                raise BrokenJson(f"not valid JSON (expected a key and a colon on line {self.line})")
+            yield key
+
     def value(self) -> Any:
+        """Decode the next value, and step past it."""
         self.peek()
         self._fill(_LOOKAHEAD)
         while (decoded := self._decode()) is None:

@@ -16,8 +16,8 @@ from llamamem.repository.names import owner_of
 from llamamem.repository.retrying import until_committed
 from llamamem.repository.session_log import SessionLogs
 from llamamem.repository.tail import Tail, place
-from llamamem.transcripts.building import Conversation, Entry
-from llamamem.transcripts.matching import Match, match, merge, session_names
+from llamamem.transcripts.conversations import Conversation, Entry
+from llamamem.transcripts.session_matching import Match, match, merge, session_names
 
 
 class Outcome(NamedTuple):

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Unpack
 
 from llamamem.errors import InputError
-from llamamem.transcripts.building import Conversation
+from llamamem.transcripts.conversations import Conversation
+from llamamem.transcripts.input_files import PathLike
 from llamamem.transcripts.loading import Loader, Outcome
-from llamamem.transcripts.reading import Reader
-from llamamem.transcripts.records import Export, ReadOptions, Report
-from llamamem.transcripts.sources import PathLike
+from llamamem.transcripts.recorded import Export
+from llamamem.transcripts.run_report import ReadOptions, Report
+from llamamem.transcripts.transcript_reader import TranscriptReader
 
 if TYPE_CHECKING:
     from llamamem.engine import Engine
@@ -49,7 +50,7 @@ def replay(
         engine.llm  # noqa: B018  Raises if no model is set, before anything is stored.
     report = ReplayReport(distill_tokens=0 if dry_run else None)
     loader = Loader(engine.logs, scope=engine.scope, distill=distill, dry_run=dry_run)
-    with closing(loader), Reader(paths, options, restores=not dry_run) as reader:
+    with closing(loader), TranscriptReader(paths, options, restores=not dry_run) as reader:
         for batch in _batches(reader.read(report)):
             if isinstance(batch, Export):
                 _restore(engine, batch, report)

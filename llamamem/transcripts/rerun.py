@@ -15,6 +15,7 @@ from llama_index.core.llms import LLM
 
 from llamamem.agent.tools import ToolLike
 from llamamem.config import ConfigSource, load_config
+from llamamem.dialects.chat_dicts import Json
 from llamamem.engine import Engine
 from llamamem.errors import InputError, ModelError
 from llamamem.factory import create_engine
@@ -23,11 +24,11 @@ from llamamem.records.message import Message, split_turns
 from llamamem.records.prompt import Hit
 from llamamem.records.tokens import count_tokens
 from llamamem.session import Session
-from llamamem.transcripts.building import Conversation
-from llamamem.transcripts.playback import Tape, stand_ins
-from llamamem.transcripts.reading import Reader
-from llamamem.transcripts.records import Json, ReadOptions, Report
-from llamamem.transcripts.sources import PathLike
+from llamamem.transcripts.conversations import Conversation
+from llamamem.transcripts.input_files import PathLike
+from llamamem.transcripts.run_report import ReadOptions, Report
+from llamamem.transcripts.tool_playback import Tape, stand_ins
+from llamamem.transcripts.transcript_reader import TranscriptReader
 
 # How many conversations are read ahead, in search of other users' to run meanwhile.
 READ_AHEAD = 128
@@ -104,7 +105,7 @@ def rerun(
         store={"type": "simple", "url": None, "ttl": None}, recall={"path": None, "url": None}
     )
     report, tapes = RerunReport(), dict[str, Tape]()
-    with Reader(paths, options) as reader:
+    with TranscriptReader(paths, options) as reader:
         if not real_tools:
             played = stand_ins(tools, reader.conversations(Report(), quietly=True), tapes)
             # The agent's own search reads only the scratch store, and is part of what is tested.

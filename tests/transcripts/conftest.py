@@ -1,5 +1,7 @@
 import itertools
 import json
+import re
+import shlex
 
 import pytest
 
@@ -32,6 +34,16 @@ def only_session(engine, user_id="u"):
 
 def said(messages):
     return [(message.role, message.text) for message in messages]
+
+
+def hinted(text, **answers):
+    """The options that a note or an error suggests first, as `replay` takes them."""
+    options = {"columns": {}, "roles": {}}
+    words = shlex.split(re.search(r"(--(role|column) ('[^']*'|[^\s,]+) ?)+", text)[0])
+    for option, pair in itertools.batched(words, 2, strict=True):
+        name, _, value = pair.partition("=")
+        options[f"{option[2:]}s"][name] = answers.get(name, value)
+    return options
 
 
 @pytest.fixture

@@ -281,8 +281,10 @@ def test_other_names_for_the_messages(engine, load, key):
     assert said(sessions(engine, "ann")["7"]) == [("user", "a")]
 
 
-def test_a_reply_outside_the_messages_is_counted(load):
-    assert load(chat("a", response="b")).skipped == {"field response": 1}
+def test_a_reply_beside_the_messages_is_read_unless_they_end_in_one(engine, load):
+    load(chat("a", response="b"))
+    assert load(chat("c", "d", response="d")).skipped == {"reply beside the messages": 1}
+    assert texts(engine) == [["a", "b"], ["c", "d"]]
 
 
 def test_a_log_of_single_messages_that_is_newest_first_is_turned_round(engine, load):

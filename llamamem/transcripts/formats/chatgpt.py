@@ -1,64 +1,67 @@
-"""ChatGPT's data export. A conversation is a tree, of which the user sees one branch."""
+"""ChatGPT's data export: a tree of nodes, of which the user sees one branch."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 
+from llamamem.dialects.chat_dicts import Json, Skipped, tool_call
 from llamamem.errors import InputError
-from llamamem.transcripts.fields import get_id, to_id, tool_call
-from llamamem.transcripts.records import Json, Recorded, Skipped
+from llamamem.transcripts.field_names import to_id
+from llamamem.transcripts.recorded import (
+    ConversationFormat,
+    FileContext,
+    Recorded,
+    count_attachments,
+)
+from llamamem.transcripts.shapes.trees import TreeNode, visible_branch
 
 _SPEECH = ("text", "multimodal_text", "code")
+# The app draws citations and links from marks: U+E200, a kind and values split by U+E202, U+E201.
+_MARK = re.compile(
+    r"( ?)\ue200([^\ue200\ue201]{0,10000})\ue201|[\ue200-\ue206]| ?【\d+(?::\d+)?†[^【】]{0,200}】"
+)
 
 
-def conversation(record: Json, place: str, skipped: Skipped) -> Recorded:
-    nodes = record.get("mapping")
-    if not isinstance(nodes, dict) or not all(isinstance(it, dict) for it in nodes.values()):
+def _read(record: Json, place: str, context: FileContext) -> Recorded:
+    mapping = record.get("mapping")
+    if not isinstance(mapping, dict) or not all(isinstance(it, dict) for it in mapping.values()):
         raise InputError("it has no `mapping` of nodes")
-    # Replies can predate their parents, so only the links give the order.
-    branch: dict[str, Json] = {}
-    node_id = to_id(record.get("current_node")) or _last_leaf(nodes)
-    while node_id is not None:
-        if node_id in branch or (node_id not in nodes and not branch):
-            raise InputError(f"the node {node_id[:40]!r} is missing or its own ancestor")
-        branch[node_id] = nodes.get(node_id, {})
-        node_id = to_id(branch[node_id].get("parent"))
-    if others := sum(bool(it.get("message")) for key, it in nodes.items() if key not in branch):
-        skipped["message on another branch"] += others
+    nodes = []
+    for key, node in mapping.items():
+        message = node.get("message") or None
+        time = message.get("create_time") if isinstance(message, dict) else None
+        nodes.append(TreeNode(f"{place}, node {key[:40]}", message, key, node.get("parent"), time))
     return Recorded(
         place,
-        [
-            (f"{place}, node {key[:40]}", node["message"])
-            for key, node in reversed(branch.items())
-            if node.get("message")
-        ],
-        translate,
-        user_id=get_id(record, "user"),
-        session_id=get_id(record, "session") or to_id(record.get("id")),
+        visible_branch(nodes, record.get("current_node"), context),
+        _translate,
+        user_id=context.fields.id(record, "user"),
+        session_id=context.fields.id(record, "session") or to_id(record.get("id")),
         started=record.get("create_time"),
     )
 
 
-def translate(message: Json, skipped: Skipped) -> Iterator[Json]:
+def _translate(message: Json, context: FileContext) -> Iterator[Json]:
     match message:
         case {"author": {"role": role} as author, "content": dict(content)}:
             kind = str(content.get("content_type", "text"))
         case _:
             raise InputError("a message needs `author.role` and `content`")
     metadata = message["metadata"] if isinstance(message.get("metadata"), dict) else {}
-    recipient = message.get("recipient") or "all"
+    recipient, skipped = message.get("recipient") or "all", context.report.skipped
+    chat = {"role": role, "timestamp": message.get("create_time")}
     if role == "tool":
-        yield {"role": role, "name": author.get("name"), "content": _text(content, skipped)}
+        yield {**chat, "name": author.get("name"), "content": _text(content, skipped)}
     elif role == "assistant" and recipient != "all":
-        yield {"role": role, "tool_calls": [tool_call(recipient, _arguments(content, skipped))]}
+        yield {**chat, "tool_calls": [tool_call(recipient, _arguments(content, skipped))]}
     elif metadata.get("is_visually_hidden_from_conversation"):
         skipped["hidden message"] += 1
     elif kind not in _SPEECH:
         skipped[kind] += 1
     else:
-        if isinstance(attachments := metadata.get("attachments"), list) and attachments:
-            skipped["attachment"] += len(attachments)
-        yield {"role": role, "content": _text(content, skipped)}
+        count_attachments(metadata, context, "attachments")
+        yield {**chat, "content": _text(content, skipped)}
 
 
 def _arguments(content: Json, skipped: Skipped) -> Json:
@@ -78,7 +81,7 @@ def _text(content: Json, skipped: Skipped) -> str:
     for part in parts:
         match part:
             case str(text) | {"text": str(text)}:  # The second is what was said in voice mode.
-                texts.append(text)
+                texts.append(text if text.isascii() else _MARK.sub(_shown, text))
             case {"content_type": str(kind)}:
                 skipped[kind] += 1
             case _:
@@ -86,6 +89,16 @@ def _text(content: Json, skipped: Skipped) -> str:
     return "\n".join(filter(None, texts))
 
 
-def _last_leaf(nodes: Json) -> str | None:
-    parents = {to_id(node.get("parent")) for node in nodes.values()}
-    return next((key for key in reversed(nodes) if key not in parents), next(iter(nodes), None))
+def _shown(mark: re.Match[str]) -> str:
+    """The words of the sentence that a mark stands for. A citation stands for none."""
+    match (mark[2] or "").split("\ue202"):
+        case ["entity" | "product_entity", value, *_]:
+            with suppress(ValueError, LookupError, TypeError):
+                value = str(json.loads(value)[1])  # As in ["city", "Ghent", "in Belgium"].
+            return mark[1] + value
+        case ["url" | "link" | "link_title" | "video", words, *_]:
+            return mark[1] + words
+    return ""
+
+
+FORMAT = ConversationFormat(lambda record: "mapping" in record, _read)

@@ -8,7 +8,7 @@ import pytest
 
 from llamamem import InputError, replay
 from llamamem.records.codec import MAX_RECORD_BYTES
-from llamamem.transcripts import json_stream, sources
+from llamamem.transcripts import input_files, json_stream
 from tests.transcripts.conftest import chat, jsonl, texts
 
 
@@ -112,7 +112,7 @@ def test_a_conversation_past_the_limit_is_stepped_over(engine, load, monkeypatch
 
 @pytest.mark.parametrize("pack", [gzip.compress, lambda data: zipped({"a.json": data})])
 def test_an_archive_that_unpacks_too_far_is_refused(load, monkeypatch, pack):
-    monkeypatch.setattr(sources, "MAX_CONVERSATION_CHARS", 1000)
+    monkeypatch.setattr(input_files, "MAX_CONVERSATION_CHARS", 1000)
     assert "unpacks to over 500 times" in load(pack(b"[" + b" " * 3_000_000)).problems[0]
 
 
@@ -123,9 +123,40 @@ def test_standard_input_is_read_whole_after_a_look_ahead(engine, monkeypatch):
     assert (report.added, report.problems) == (600, [])
 
 
-def test_a_workbook_is_told_apart_from_an_export(engine, load, write):
-    workbook = zipped({"[Content_Types].xml": "<Types/>", "xl/workbook.xml": "<workbook/>"})
-    assert "save it as CSV" in load(workbook).problems[0]
-    write(chat("Hi"), "logs/chat.json")
-    report = replay(engine, write(workbook, "logs/notes.xlsx").parent, user_id="u")
-    assert (report.problems, report.skipped) == ([], {"other file *.xlsx": 1})
+def test_the_privacy_portals_archives_within_an_archive(engine, load):
+    upload = zipped({"faq.csv": "question,answer\nNot said,by anyone\n"})
+    portal = {
+        "report.html": "<html/>",
+        "User Profile/profile.json": '{"plan": "free"}',
+        "User Online Activity/Conversations_1-chatgpt-0001.zip": EXPORT,
+        "User Online Activity/Files_1-files-0001.zip": upload,
+    }
+    assert load(zipped(portal)).problems == []
+    assert texts(engine) == [["Hi"]]
+
+
+def test_archives_within_archives_share_one_limit(load, monkeypatch):
+    monkeypatch.setattr(input_files, "MAX_CONVERSATION_CHARS", 1000)
+    bomb = zipped({f"{number}.json": b"[" + b" " * 3_000_000 + b"]" for number in range(5)})
+    assert "unpacks to over 500 times" in load(zipped({"a.zip": bomb})).problems[0]
+
+
+def test_archives_nested_too_deep_are_refused(load):
+    data = zipped({"a.json": json.dumps(chat("Hi"))})
+    for _ in range(input_files.MAX_ARCHIVE_DEPTH):
+        data = zipped({"a.zip": data})
+    assert "nested more than 3 deep" in load(data).problems[0]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (zipped({"xl/workbook.xml": "<workbook/>"}), "workbook is damaged"),
+        (zipped({"[Content_Types].xml": "<Types/>"}), "save it as plain text"),
+        (b"\xd0\xcf\x11\xe0 old", "save it as xlsx or CSV"),
+        (b"PAR1 cut", "Parquet file is damaged"),
+    ],
+    ids=["xlsx", "docx", "xls", "parquet"],
+)
+def test_office_and_parquet_files_that_cannot_be_read(load, content, cause):
+    assert cause in load(content).problems[0]

@@ -7,17 +7,26 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from llamamem.dialects.chat_dicts import (
+    CALL_KEYS,
+    Json,
+    Skipped,
+    as_text,
+    joined_calls,
+    tool_result,
+)
 from llamamem.errors import InputError
 from llamamem.records.codec import encode, storable_text
 from llamamem.records.convert import to_message
 from llamamem.records.message import Message, new_message, text_block, with_blocks
-from llamamem.transcripts.fields import Roles, get_field, simplify, to_id
-from llamamem.transcripts.formats.openai import CALL_KEYS, storable_parts
-from llamamem.transcripts.records import BAD_INPUT, Json, Recorded, Report
-from llamamem.transcripts.times import Clock
+from llamamem.transcripts.field_names import to_id
+from llamamem.transcripts.recorded import FileContext, Recorded
+from llamamem.transcripts.run_report import BAD_INPUT
 
 
 class Entry(NamedTuple):
+    """A message, with what is needed to compare it with stored ones."""
+
     message: Message
     # The file gives this very message a time. Otherwise it has a neighbour's, or the present.
     is_timed: bool
@@ -27,6 +36,8 @@ class Entry(NamedTuple):
 
 
 class Conversation(NamedTuple):
+    """A conversation that is ready to store."""
+
     place: str
     # Counts the files of one run.
     file: int
@@ -39,65 +50,111 @@ class Conversation(NamedTuple):
     is_own_user: bool
 
 
-def build(recorded: Recorded, roles: Roles, clock: Clock, report: Report) -> list[Entry]:
+def build_entries(recorded: Recorded, context: FileContext) -> list[Entry]:
     """A message that cannot be read is reported, and the rest are kept."""
-    items = list(recorded.messages)
-    times = [get_field(raw, "time") if isinstance(raw, dict) else None for _, raw in items]
-    for time in (recorded.started, *times):
-        clock.observe(time)
+    clock, report = context.clock, context.report
+    chats = list(_translated(recorded, context))
+    clock.observe(recorded.started)
+    for _, chat in chats:
+        clock.observe(isinstance(chat, dict) and chat.get("timestamp"))
     entries: list[Entry] = []
     after_gap = False
-    for (place, raw), time in zip(items, times, strict=True):
-        follows_gap, after_gap = after_gap, True
+    for place, chat in chats:
         try:
-            for given in _translated(recorded, raw, report):
-                written = time or given.get("timestamp")
-                timestamp = clock.read(written, place)
-                if written and not timestamp:
-                    report.skipped["time without a date"] += 1
-                if message := _message(given, timestamp, roles, report):
-                    size = len(encode(message))  # Refuses a huge one while its place is known.
-                    entries.append(Entry(message, timestamp is not None, follows_gap, size))
-                    follows_gap = False
-            after_gap = follows_gap
+            if isinstance(chat, Exception):
+                raise chat
+            timestamp = clock.read(written := chat.get("timestamp"), place)
+            if written and not timestamp:
+                report.skipped["time without a date"] += 1
+            if message := _message(chat, timestamp, context):
+                size = len(encode(message))  # Refuses a huge one while its place is known.
+                _append(entries, Entry(message, timestamp is not None, after_gap, size))
+                after_gap = False
         except BAD_INPUT as error:
             report.problem(place, error)
+            after_gap = True
     if recorded.is_log and not _is_in_time_order(entries):
         report.note(recorded.place, "its rows are not in the order of their times, and stay so")
     started = None
-    with report.reporting(recorded.place):
-        started = clock.read(recorded.started, recorded.place)
+    if recorded.started:
+        with report.reporting(recorded.place):
+            started = clock.read(recorded.started, recorded.place)
     return list(_paired(_dated(entries, started)))
 
 
-def _translated(recorded: Recorded, raw: Any, report: Report) -> list[Json]:
-    if not isinstance(raw, dict):
-        raise InputError(f"a message is an object, not a {type(raw).__name__}")
-    return list(recorded.translate(raw, report.skipped)) if recorded.translate else [raw]
+def _translated(recorded: Recorded, context: FileContext) -> Iterator[tuple[str, Json | Exception]]:
+    """Each chat dict with its place, or the error that stands in for a bad message."""
+    for place, raw in recorded.messages:
+        try:
+            if not isinstance(raw, dict):
+                raise InputError(f"a message is an object, not a {type(raw).__name__}")
+            chats = list(recorded.translate(raw, context)) if recorded.translate else [raw]
+        except BAD_INPUT as error:
+            yield place, error
+        else:
+            yield from ((place, chat) for chat in chats)
 
 
-def _message(
-    given: Json, timestamp: datetime | None, roles: Roles, report: Report
-) -> Message | None:
-    label, name, content = given.get("role"), given.get("name"), given.get("content")
-    role = roles.of(label)
-    if not name and roles.given and simplify(str(label)) in roles.given:
+def _append(entries: list[Entry], entry: Entry) -> None:
+    is_call = entries and entry.message.blocks[0]["block_type"] == "tool_call"
+    if (
+        is_call
+        and not entry.after_gap
+        and (both := joined_calls(entries[-1].message, entry.message))
+    ):
+        entries[-1] = entries[-1]._replace(message=both, size=len(encode(both)))
+    else:
+        entries.append(entry)
+
+
+def _message(chat: Json, timestamp: datetime | None, context: FileContext) -> Message | None:
+    label, name, content = chat.get("role"), chat.get("name"), chat.get("content")
+    skipped = context.report.skipped
+    if (role := context.roles.of(label)) is None:
+        skipped[f"speaker {str(label)[:40]}"] += 1
+        return None
+    if not name and context.roles.is_own_name(label):
         name = label
     named = {"name": storable_text(name)} if name and isinstance(name, str) else {}
-    calls = {key: given[key] for key in CALL_KEYS if given.get(key)}
+    calls = {key: chat[key] for key in CALL_KEYS if chat.get(key)}
     if isinstance(content, str) and role != "tool" and not calls:  # Most are, so it is kept quick.
         blocks = [] if _is_blank(content) else [text_block(storable_text(content))]
         message = new_message(role, blocks, timestamp, additional_kwargs=named)
     else:
-        parts = storable_parts(content, role, report.skipped)
+        if role == "tool":
+            content = tool_result(content, None, None, skipped)["content"]
+        parts = list(_storable_parts(content, skipped))
         # Providers refuse blank text beside a call, and a result that has no text at all.
         parts = (parts or [""]) if role == "tool" else [it for it in parts if not _is_blank(it)]
-        fields = {"role": role, "content": parts, "tool_call_id": to_id(given.get("tool_call_id"))}
+        fields = {"role": role, "content": parts, "tool_call_id": to_id(chat.get("tool_call_id"))}
         message = to_message(fields | named | calls, timestamp=timestamp)
     if not message.blocks:
-        report.skipped["empty message"] += 1
+        skipped["empty message"] += 1
         return None
     return message
+
+
+def _storable_parts(content: Any, skipped: Skipped) -> Iterator[object]:
+    """The parts of `content`, without those that cannot be stored, which are counted."""
+    for part in content if isinstance(content, list) else [content]:
+        match part:
+            case None:
+                pass
+            case int() | float():
+                yield as_text(part)
+            case (
+                str()
+                | {"text": str()}
+                | {"refusal": str()}
+                | {"image_url": str() | {"url": str()}}
+                | {"input_audio": {"data": str(), "format": str()}}
+                | {"file": {"file_data": str(), "filename": str()}}
+            ):
+                yield part
+            case {"type": str(kind)}:
+                skipped[kind] += 1
+            case _:
+                raise InputError("a part of the content is neither text nor has a `type`")
 
 
 def _is_blank(part: object) -> bool:

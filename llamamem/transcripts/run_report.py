@@ -1,12 +1,13 @@
-"""What every reader yields, and what a run reports."""
+"""The options and limits of a replay, and what it reports."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import Any, NamedTuple, TypedDict
+from typing import TypedDict
 
+from llamamem.dialects.chat_dicts import Skipped
 from llamamem.errors import InputError
 from llamamem.records.codec import MAX_NESTING
 from llamamem.records.message import Message
@@ -16,11 +17,6 @@ TOO_LONG = f"a conversation is at most {MAX_CONVERSATION_CHARS:,} characters"
 TOO_DEEP = f"a value is nested more than {MAX_NESTING} deep"
 MAX_LISTED = 1000
 BAD_INPUT = (InputError, RecursionError)
-
-Json = dict[str, Any]
-Skipped = Counter[str]
-# Turns one message of a format into OpenAI-style dicts, and counts what it leaves out.
-Translate = Callable[[Json, Skipped], Iterable[Json]]
 
 
 class ReadOptions(TypedDict, total=False):
@@ -38,29 +34,6 @@ class ReadOptions(TypedDict, total=False):
     progress: Callable[[int, int], None] | None
 
 
-class Recorded(NamedTuple):
-    """A conversation as its file has it. Each message comes with its place in the file."""
-
-    place: str
-    messages: Iterable[tuple[str, Any]]
-    # None: they are OpenAI-style already.
-    translate: Translate | None = None
-    user_id: str | None = None
-    session_id: str | None = None
-    started: object = None
-    tools: object = None
-    # It was gathered from single rows, whose order is less sure than a list's.
-    is_log: bool = False
-
-
-class Export(NamedTuple):
-    """What `engine.export` wrote."""
-
-    place: str
-    data: Json
-    user_id: str | None
-
-
 @dataclass
 class Report:
     """What the input holds, and what came of it."""
@@ -71,6 +44,8 @@ class Report:
     assistant_messages: int = 0
     tool_calls: int = 0
     tool_results: int = 0
+    # The memories in Mem0's export.
+    facts: int = 0
     # What was left out on purpose, by kind.
     skipped: Skipped = field(default_factory=Counter)
     # What could not be read, and what was not done as the file says. Each starts with its place.
@@ -82,6 +57,7 @@ class Report:
     users: list[str] = field(default_factory=list)
 
     def problem(self, place: str, cause: object) -> None:
+        """Record something that could not be read."""
         if isinstance(cause, RecursionError):
             cause = TOO_DEEP
         self.problem_count += 1
@@ -89,11 +65,13 @@ class Report:
             self.problems.append(f"{place}: {cause}")
 
     def note(self, place: str, text: str) -> None:
+        """Record something that was read, but might have been read another way."""
         self.note_count += 1
         if self.note_count <= MAX_LISTED:
             self.notes.append(f"{place}: {text}")
 
     def skip_file(self, name: str) -> None:
+        """Count a file that holds no transcript, by its suffix."""
         self.skipped[f"other file *{PurePath(name).suffix.lower()[:10]}"] += 1
 
     def count(self, user_id: str, messages: Iterable[Message]) -> None:
@@ -105,6 +83,10 @@ class Report:
             self.assistant_messages += message.role == "assistant" and "text" in kinds
             self.tool_calls += kinds.count("tool_call")
             self.tool_results += message.role == "tool"
+        self.list_user(user_id)
+
+    def list_user(self, user_id: str) -> None:
+        """Add to `users`, if there is room."""
         if len(self.users) < MAX_LISTED and user_id not in self.users:
             self.users.append(user_id)
 
@@ -117,12 +99,7 @@ class Report:
             self.problem(place, error)
 
 
-def numbered(place: str, messages: object) -> Iterator[tuple[str, Any]]:
-    if not isinstance(messages, list):
-        raise InputError(f"the messages are a {type(messages).__name__}, not a list")
-    return ((f"{place}, message {number}", it) for number, it in enumerate(messages, 1))
-
-
 def check_length(chars: int) -> None:
+    """Refuse a conversation that has grown past the limit."""
     if chars > MAX_CONVERSATION_CHARS:
         raise InputError(TOO_LONG)

@@ -1,6 +1,7 @@
 """Times as programs and spreadsheets write them. What could mean two days is never guessed."""
 
 import re
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo
 
@@ -10,6 +11,7 @@ from llamamem.errors import InputError
 
 _NUMBER = re.compile(r"\d+([.,]\d+)?")
 _YEAR_LAST = re.compile(r"(?<![\d:./-])(\d\d?)([./-]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?![\d:])")
+_DOTTED_CLOCK = re.compile(r"(\d[./-]\d+[./-]\d+),? (?:klo |kl\. )?(\d\d?\.\d\d(?:\.\d\d)?)$")
 _SPREADSHEET_DAYS = (20_000, 80_000)  # 1954 to 2119, counted from the day below.
 _SPREADSHEET_EPOCH = datetime(1899, 12, 30)
 # Abbreviations with one meaning, so not CST, IST or BST.
@@ -53,13 +55,21 @@ class Clock:
             raise InputError(f"the time {shown!r} is unclear; write it as ISO 8601") from None
         return time
 
+    def peek(self, value: object) -> datetime | None:
+        """As `read`, but None for a bad time. That is reported when its message is read."""
+        with suppress(InputError, AmbiguousDate):
+            return self.read(value, "")
+        return None
+
     def _parse(self, value: object, place: str) -> datetime | None:
         match value:
             case None | "":
                 return None
             case int() | float():
                 return _from_number(value)
-            case {"$date": inner} | {"seconds": inner} | {"_seconds": inner}:
+            case (
+                {"$date": inner} | {"$numberLong": inner} | {"seconds": inner} | {"_seconds": inner}
+            ):
                 return self._parse(inner, place)
             case str() if len(value) <= 100:
                 if _NUMBER.fullmatch(value) and len(value) not in (8, 14):  # Not 20250427.
@@ -71,6 +81,8 @@ class Clock:
         raise ValueError
 
     def _from_words(self, text: str, place: str) -> datetime | None:
+        text = _DOTTED_CLOCK.sub(lambda it: f"{it[1]} {it[2].replace('.', ':')}", text)
+        text = re.sub(r"(?i)\b([ap])\.\sm\.", r"\1m", text)
         text = _YEAR_LAST.sub(lambda date: self._year_first(date, place), text)
         # dateutil reads GMT+2 as POSIX does, two hours behind.
         text = re.sub(r"(?:GMT|UTC) ?([+-][\d:]+)(?: \(.*\))?", r"\1", text)

@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from llamamem.records.message import Message
-from llamamem.transcripts.building import Conversation, Entry
+from llamamem.transcripts.conversations import Conversation, Entry
 
 # The ids of imported messages start with one of these, and no other id does. The second says
 # that the message before could not be read, so that a mended file can fill the gap.

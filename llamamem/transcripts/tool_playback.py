@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from llama_index.core.tools import FunctionTool, ToolMetadata
 
 from llamamem.agent.tools import Toolbox, ToolLike
+from llamamem.dialects.chat_dicts import Json
 from llamamem.records.convert import plain_tool_name
 from llamamem.records.message import Block, Message
 from llamamem.session import Session
-from llamamem.transcripts.building import Conversation
-from llamamem.transcripts.records import Json
+from llamamem.transcripts.conversations import Conversation
 
 NO_RESULT = "This call has no recorded result."
 
