@@ -33,8 +33,16 @@ from llamamem.transcripts.shapes.rows import (
 _ARRAY = re.compile(r"\[")
 _REMARK = re.compile(r"(```\w*|//.*)(\n|\Z)")  # Around what was pasted or typed.
 _STORE = re.compile(r'\{\s*"store"\s*:\s*\{')
-_LIST_KEYS = ("messages", "conversations", "conversation", "history", "chat_history", "turns")
-_OTHER_LIST_KEYS = ("items", "messagesTree", "contents", "dialog", "dialogue", "transcript", "chat")
+_LIST_KEYS = (
+    "messages",
+    "conversations",
+    "conversation",
+    "history",
+    "chat_history",
+    "turns",
+    "contents",
+)
+_OTHER_LIST_KEYS = ("items", "messagesTree", "dialog", "dialogue", "transcript", "chat")
 _ROW_KEYS = ("log", "logs", "data", "results", "records", "rows")
 _COLLECTIONS = ("sessions", "conversations", "chats", "threads", "memories", *_ROW_KEYS)
 # Logs of API calls and LangGraph's threads keep what matters one or two levels down.

@@ -127,14 +127,17 @@ class RowLog:
     def _is_newest_first(self) -> bool:
         """Decided for the whole log, since one conversation's times may all be equal."""
         sample = "SELECT user, session, asks, data FROM rows WHERE run = 0 ORDER BY n LIMIT ?"
-        last: dict[bytes, tuple[bytes | None, datetime]] = {}
+        # People can share a session's id, so each question is compared with its own user's rows.
+        askers: dict[bytes, bytes | None] = {}
+        last: dict[object, datetime] = {}
         backwards = 0
         for user, session, is_question, data in self._db.execute(sample, (SAMPLE_ROWS,)):
             if now := self._context.clock.peek(marshal.loads(data)[2]):
-                asker, before = last.get(session, (None, now))
-                if not (is_question and user and asker) or user == asker:  # People can share an id.
-                    backwards += (now < before) - (now > before)
-                last[session] = user if is_question else asker, now
+                is_another = is_question and user and askers.get(session) not in (None, user)
+                before = last.get((session, user) if is_another else session, now)
+                backwards += (now < before) - (now > before)
+                askers[session] = user if is_question else askers.get(session)
+                last[session] = last[session, askers[session]] = now
         return backwards > 0
 
     def _rows(self, key: tuple[object, ...]) -> Iterator[tuple[str, Any]]:

@@ -35,8 +35,11 @@ class TextLabels:
     def __init__(self, lines: list[TextLine], context: FileContext) -> None:
         self._context, self._roles = context, context.roles
         fenced = _fenced(lines)
-        self._all = {index: it for index, it in enumerate(lines) if it.speaker}
+        self._all = {
+            index: it for index, it in enumerate(lines) if it.speaker and not time_on_line(it.text)
+        }
         free = {index: it for index, it in self._all.items() if index not in fenced}
+        free = self._without_unstamped(free)
         known = [it for it in free.values() if self._side(it)]
         self._styles = self._choose_styles(known)
         known = [it for it in known if it.style in self._styles or self._is_given(it)]
@@ -94,6 +97,13 @@ class TextLabels:
     def _has_title(self, label: TextLine) -> bool:
         title = simplify(label.speaker.partition(" ")[0])  # As in "Agent Smith".
         return self._roles.find(title) in SIDES and title not in _DOUBTFUL
+
+    def _without_unstamped(self, labels: dict[int, TextLine]) -> dict[int, TextLine]:
+        """In a phone's export every message has a time, so a label without one is text."""
+        stamped = {index: it for index, it in labels.items() if it.stamp}
+        others = sum(bool(self._side(it)) for it in labels.values() if not it.stamp)
+        has_two_speakers = len({it.speaker for it in stamped.values()}) > 1
+        return stamped if has_two_speakers and 2 * others < len(stamped) else labels
 
     def _choose_styles(self, known: list[TextLine]) -> set[str]:
         """The first style in which both sides speak, or else the first style of each side."""

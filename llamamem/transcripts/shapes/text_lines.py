@@ -22,7 +22,8 @@ _LABEL = re.compile(
 # After a phone's time, a name can be anything, such as a number or an emoji.
 _CONTACT = re.compile(r"(?P<speaker>[^:\n]{1,60}):(?=\s)")
 _RULE = re.compile(r"\s*([-=_*~#─━═])(?: ?\1){2,}\s*")
-_CAPTION = r"(?:(?:time|date|session|conversation|chat|log|new|sent)[a-z /&]{0,24}[\W_]{1,5})?"
+_CAPTION_WORD = "time|timestamp|date|session|conversation|chat|log|new|sent|start|started|at|on"
+_CAPTION = rf"(?:(?:{_CAPTION_WORD})[\W_]{{1,5}}){{0,5}}"
 _TIME_LINE = re.compile(rf"[\W_]{{0,60}}{_CAPTION}(?P<time>\w.{{2,43}}\w)[\W_]{{0,60}}", re.I)
 DATE = re.compile(r"\d{1,4}[./-]\d\d?[./-]\d{1,4}|[A-Za-z]{3}.{0,20} \d{4}\b")
 CLOCK = re.compile(r"\d:\d\d|\d \d\d?\.\d\d|klo? \d")
