@@ -1,26 +1,28 @@
 """Loads a generated transcript into a file store, with recall off, and prints speed and memory.
 
-python -m tests.transcripts.benchmark jsonl|chatgpt MEGABYTES [MESSAGES_PER_CONVERSATION]
+python scripts/replay_speed.py jsonl|chatgpt|csv MEGABYTES [MESSAGES_PER_CONVERSATION]
 """
 
+import csv
 import json
 import random
 import resource
 import sys
 import tempfile
 import time
+from itertools import batched
 from pathlib import Path
 
 from llamamem import create_engine, replay
-from tests.transcripts.conftest import chat
 
+ROLES = ("user", "assistant")
 WORDS = "my the a claim policy is was for car repair, when will you pay deductible? thanks. it on"
 
 
 def as_chatgpt(texts, number):
     def node(index, text):
         message = {
-            "author": {"role": ("user", "assistant")[index % 2], "name": None, "metadata": {}},
+            "author": {"role": ROLES[index % 2], "name": None, "metadata": {}},
             "create_time": 1.7e9 + number * 100 + index,
             "content": {"content_type": "text", "parts": [text]},
             "status": "finished_successfully",
@@ -40,8 +42,12 @@ def generate(path, kind, size, length):
             texts = [" ".join(choose(words, k=(20, 80)[index % 2])) for index in range(length)]
             if kind == "chatgpt":
                 file.write(("," if number else "[") + json.dumps(as_chatgpt(texts, number)))
+            elif kind == "csv":
+                file.write("" if number else "session_id,question,answer\n")
+                csv.writer(file).writerows((number, *it) for it in batched(texts, 2, strict=True))
             else:
-                file.write(json.dumps(chat(*texts)) + "\n")
+                messages = [{"role": ROLES[at % 2], "content": it} for at, it in enumerate(texts)]
+                file.write(json.dumps({"messages": messages}) + "\n")
             number += 1
         file.write("]" if kind == "chatgpt" else "")
 

@@ -65,7 +65,7 @@ def replay(
     format: Annotated[str | None, _reading("Default: recognised from the content.")] = None,
     encoding: Annotated[str | None, _reading("For files that are not UTF-8 or UTF-16.")] = None,
     column: Annotated[
-        list[str] | None, _reading("A CSV column, as in text=Body.", metavar="FIELD=HEADER")
+        list[str] | None, _reading("A column or JSON key, as in question=Asked.", metavar="FIELD=HEADER")
     ] = None,
     role: Annotated[
         list[str] | None, _reading("A speaker's role, as in Dana=user.", metavar="NAME=ROLE")
@@ -136,10 +136,10 @@ def _load(
         print_problems(report)
         if not as_json:
             print_loaded(report)
-        if config.recall.enabled and report.conversations and not dry_run:
+        if config.recall.enabled and report.users and not dry_run:
             _index(engine)
         answer = {}
-        if question is not None and (report.conversations or not report.problem_count):
+        if question is not None and (report.users or not report.problem_count):
             answer = _ask(engine, question, options["user_id"], report.users)
     if as_json:
         print_json(vars(report) | answer)

@@ -49,6 +49,8 @@ def print_counts(report: Report, screen: Console) -> None:
 def print_loaded(report: ReplayReport) -> None:
     print_counts(report, console)
     added, held = counted(report.added, "message"), f"{report.already_stored:,} already stored"
+    if report.facts:
+        held += f"; {report.facts_added:,} of {counted(report.facts, 'fact')} new"
     if report.distill_tokens is None:
         console.print(f"Added {added}; {held}.")
     else:

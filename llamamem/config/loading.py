@@ -19,16 +19,31 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config | None
 MAX_FILE_BYTES = 1_000_000
 MAX_VALUES = 10_000  # YAML aliases can expand a small file without bound.
 MAX_DEPTH = 20
+_ODD_SPACE = re.compile(r"[ \ufeff-]*(?:[\w.]+ ?:? ?)?[\xa0\u2007\u202f]")
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 
 
 def load_config(source: ConfigSource = None) -> Config:
+    """A `Config` from a YAML file's path, a dict, or nothing for the defaults."""
     if isinstance(source, Config):
         return source
-    if isinstance(source, str | os.PathLike):
-        origin, data = os.fspath(source), _read_yaml(Path(source))
-    else:
-        origin, data = "config", source
+    if not isinstance(source, str | os.PathLike):
+        return _validate(source, "config")
+    path = Path(source)
+    content = _read_file(path)
+    try:
+        return _validate(_parse_yaml(content, path), os.fspath(source))
+    except ConfigError as error:
+        # Text copied from a web page has these. They look like spaces, but YAML reads them as text.
+        lines = enumerate(content.decode(errors="replace").split("\n"), 1)
+        number = next((number for number, line in lines if _ODD_SPACE.match(line)), None)
+        if number is None:
+            raise
+        cause = f"{path}, line {number}: replace the no-break space with an ordinary one"
+        raise ConfigError(f"{cause}\n{error}") from None
+
+
+def _validate(data: object, origin: str) -> Config:
     if not isinstance(data, Mapping | None):
         raise ConfigError(f"{origin}: expected keys and values, got {type(data).__name__}")
     # A section whose keys are all commented out reads as null. For `llm`, null has a meaning.
@@ -56,22 +71,25 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _read_yaml(path: Path) -> object:
+def _read_file(path: Path) -> bytes:
     try:
         with path.expanduser().open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
-        if len(content) > MAX_FILE_BYTES:
-            raise ConfigError(f"{path}: a config is at most {MAX_FILE_BYTES:,} bytes")
-        return yaml.load(content, _Loader)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise ConfigError(f"{path}: a config is at most {MAX_FILE_BYTES:,} bytes")
+    return content
+
+
+def _parse_yaml(content: bytes, path: Path) -> object:
+    try:
+        return yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a secret.
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         raise ConfigError(f"{path}, line {line}: {_yaml_problem(str(error.problem))}") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"{path}: byte {error.position} is not text; save it as UTF-8") from None
-    except ConfigError:
-        raise
     except ValueError as error:
         raise ConfigError(
             f"{path}: {error}; put quotes around text that looks like a date"

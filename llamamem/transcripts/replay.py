@@ -4,15 +4,18 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Unpack
 
-from llamamem.errors import InputError
+from llamamem.distill.claims import MAX_FACT_CHARS
+from llamamem.records.codec import storable_text
+from llamamem.records.derived import digest
 from llamamem.transcripts.conversations import Conversation
 from llamamem.transcripts.input_files import PathLike
-from llamamem.transcripts.loading import Loader, Outcome
-from llamamem.transcripts.recorded import Export
+from llamamem.transcripts.recorded import Export, RecordedFact
 from llamamem.transcripts.run_report import ReadOptions, Report
-from llamamem.transcripts.transcript_reader import TranscriptReader
+from llamamem.transcripts.session_writer import Placement, SessionWriter
+from llamamem.transcripts.transcript_reader import Readable, TranscriptReader
 
 if TYPE_CHECKING:
     from llamamem.engine import Engine
@@ -26,10 +29,11 @@ BATCH_BYTES = 4_000_000
 
 @dataclass
 class ReplayReport(Report):
-    """In a dry run, `added` is what would be added."""
+    """What a replay read and stored. In a dry run, `added` is what would be added."""
 
     added: int = 0
     already_stored: int = 0
+    facts_added: int = 0
     # Dry runs only: about how many prompt tokens summaries and facts would cost.
     distill_tokens: int | None = None
 
@@ -49,14 +53,16 @@ def replay(
     if distill and not dry_run:
         engine.llm  # noqa: B018  Raises if no model is set, before anything is stored.
     report = ReplayReport(distill_tokens=0 if dry_run else None)
-    loader = Loader(engine.logs, scope=engine.scope, distill=distill, dry_run=dry_run)
-    with closing(loader), TranscriptReader(paths, options, restores=not dry_run) as reader:
-        for batch in _batches(reader.read(report)):
-            if isinstance(batch, Export):
-                _restore(engine, batch, report)
-                continue
-            for conversation, outcome in zip(batch, loader.load(batch), strict=True):
-                _record(engine, conversation, outcome, report)
+    writer = SessionWriter(engine.logs, scope=engine.scope, distill=distill, dry_run=dry_run)
+    with closing(writer), TranscriptReader(paths, options, restores=not dry_run) as reader:
+        for user_id, batch in _batches(reader.read(report)):
+            if conversations := [it for it in batch if isinstance(it, Conversation)]:
+                for it, placed in zip(conversations, writer.write(conversations), strict=True):
+                    _record(engine, it, placed, report)
+            if facts := [it for it in batch if isinstance(it, RecordedFact)]:
+                _add_facts(engine, user_id, facts, dry_run, report)
+            if isinstance(batch[-1], Export):
+                _restore(engine, user_id, batch[-1], report)
     if report.problem_count:
         log.warning("replay left out bad records (%d); its report lists them", report.problem_count)
     if not dry_run:
@@ -67,56 +73,75 @@ def replay(
     return report
 
 
-def _batches(found: Iterable[Conversation | Export]) -> Iterator[list[Conversation] | Export]:
-    """Whole conversations, one user's at a time, since a commit is one user's."""
-    waiting: dict[str, list[Conversation]] = {}
-    messages = size = 0
+def _batches(found: Iterable[Readable]) -> Iterator[tuple[str, list[Readable]]]:
+    """Groups what is read by user, since a commit is one user's. An export ends its batch."""
+    waiting: dict[str, list[Readable]] = {}
+    records = size = 0
     for it in found:
-        if isinstance(it, Conversation):
-            waiting.setdefault(it.user_id, []).append(it)
-            messages += len(it.entries)
-            size += sum(entry.size for entry in it.entries)
-        if isinstance(it, Export) or messages >= BATCH_MESSAGES or size >= BATCH_BYTES:
-            yield from waiting.values()
-            waiting, messages, size = {}, 0, 0
-        if isinstance(it, Export):
-            yield it
-    yield from waiting.values()
+        waiting.setdefault(str(it.user_id), []).append(it)
+        entries = it.entries if isinstance(it, Conversation) else []
+        records += len(entries) or 1
+        size += sum([entry.size for entry in entries])
+        if isinstance(it, Export) or records >= BATCH_MESSAGES or size >= BATCH_BYTES:
+            yield from waiting.items()
+            waiting, records, size = {}, 0, 0
+    yield from waiting.items()
 
 
 def _record(
-    engine: Engine, conversation: Conversation, outcome: Outcome, report: ReplayReport
+    engine: Engine, conversation: Conversation, placed: Placement, report: ReplayReport
 ) -> None:
-    if outcome.session_id is None:
+    if placed.session_id is None:
         report.problem(
             conversation.place,
             f"another conversation has the id {conversation.session_id!r:.80}, and "
             "--user-per-conversation would make their people one; give it an id of its own",
         )
         return
-    report.added += outcome.added
-    report.already_stored += len(conversation.entries) - outcome.added
-    if outcome.added and conversation.session_id not in (None, outcome.session_id):
+    report.added += placed.added
+    report.already_stored += len(conversation.entries) - placed.added
+    if placed.added and conversation.session_id not in (None, placed.session_id):
         report.note(
             conversation.place,
             f"session {conversation.session_id!r:.80} holds other messages, "
-            f"so this conversation is in {outcome.session_id!r}",
+            f"so this conversation is in {placed.session_id!r}",
         )
     if report.distill_tokens is not None:
-        report.distill_tokens += engine.distiller.estimate(outcome.undistilled)
+        report.distill_tokens += engine.distiller.estimate(placed.undistilled)
 
 
-def _restore(engine: Engine, export: Export, report: ReplayReport) -> None:
+def _add_facts(
+    engine: Engine, user_id: str, facts: list[RecordedFact], dry_run: bool, report: ReplayReport
+) -> None:
+    """They go in as an export of ours, which keeps their dates and leaves out removed ones."""
+    known, edits = {fact.text for fact in engine.facts(user_id, history=True)}, []
+    before = len(known)
+    for fact in facts:
+        text = " ".join(storable_text(fact.text).split())
+        if not 0 < len(text) <= MAX_FACT_CHARS:
+            report.problem(fact.place, f"a fact has 1 to {MAX_FACT_CHARS} characters")
+        elif text not in known:
+            known.add(text)
+            added = {"id": digest(text), "topic": f"imported_{digest(text)}", "quote": text}
+            edits.append(
+                {"added": added | {"text": text, "timestamp": fact.time or datetime.now(UTC)}}
+            )
+    if edits and not dry_run:
+        engine.restore(
+            {"llamamem_export": 2, "user_id": user_id, "sessions": [], "fact_edits": edits}
+        )
+        known = {fact.text for fact in engine.facts(user_id, history=True)}
+    report.facts_added += len(known) - before
+
+
+def _restore(engine: Engine, user_id: str, export: Export, report: ReplayReport) -> None:
     with report.reporting(export.place):
-        if export.user_id is None:
-            raise InputError("the export names no user")
-        added = engine.restore(export.data, export.user_id)
+        added = engine.restore(export.data, user_id)
         report.added += added
         report.already_stored -= added
+        report.list_user(user_id)
         for session in export.data["sessions"]:
             count = len(session.get("messages", ()))
-            stored = engine.logs.log(engine.owner(export.user_id), session["session_id"]).read(
-                0, count
-            )
-            report.count(export.user_id, stored.messages)
+            stored = engine.logs.log(engine.owner(user_id), session["session_id"])
+            report.count(user_id, stored.read(0, count).messages)
             report.already_stored += count

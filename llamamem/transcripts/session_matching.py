@@ -35,6 +35,7 @@ class Match(NamedTuple):
 
     @property
     def shared(self) -> int:
+        """How many messages the two have in common."""
         return len(self.indices) - self.indices.count(None)
 
 

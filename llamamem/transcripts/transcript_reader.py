@@ -20,6 +20,8 @@ from llamamem.transcripts.shapes.rows import DIALECTS
 from llamamem.transcripts.speaker_roles import SpeakerRoles
 from llamamem.transcripts.timestamps import AmbiguousDate, Clock
 
+Readable = Conversation | RecordedFact | Export
+
 JSON_FORMATS = ("json", *DIALECTS, *all_formats(), "eval")
 FORMATS = (*JSON_FORMATS, "csv", "text")
 HEAD_CHARS = 200_000
@@ -56,9 +58,7 @@ class TranscriptReader:
         """As `read`, but only the conversations."""
         return (it for it in self.read(report, quietly=quietly) if isinstance(it, Conversation))
 
-    def read(
-        self, report: Report, *, quietly: bool = False
-    ) -> Iterator[Conversation | RecordedFact | Export]:
+    def read(self, report: Report, *, quietly: bool = False) -> Iterator[Readable]:
         """All that the input holds, each with its user. `quietly` shows no progress."""
         progress = None if quietly else self._options.get("progress")
         for number, file in enumerate(self._inputs.open_each(report, progress)):
@@ -83,7 +83,7 @@ class TranscriptReader:
 
     def _checked(
         self, found: Found, file: int, user_id: str, context: FileContext
-    ) -> Iterator[Conversation | RecordedFact | Export]:
+    ) -> Iterator[Readable]:
         report = context.report
         if isinstance(found, Export):
             yield found._replace(user_id=user_id)

@@ -90,3 +90,20 @@ def test_the_script_compares_two_configs(command, write, config, scripted_server
 
     status, out, _ = command(folder, config, other, program=script)
     assert status == 0 and "3 of 5 replies differ." in out
+
+
+def test_export_writes_utf_8_and_escapes_what_a_terminal_would_obey(command, write, config):
+    text = "Café 東京 \x9b2J \u202e"
+    command("replay", write(chat(text)), "-u", "u", "-c", config)
+    _, out, _ = command("export", "-u", "u", "-c", config)
+    assert "Café 東京 \\u009b2J \\u202e" in out
+    assert json.loads(out)["sessions"][0]["messages"][0]["blocks"][0]["text"] == text
+
+
+@pytest.mark.parametrize(
+    "setting", ["  enabled:\xa0false", "\xa0\xa0enabled: false", "  enabled\xa0: false"]
+)
+def test_a_no_break_space_in_the_config_is_named(command, write, setting):
+    config = write(f"recall:\n{setting}\n  max_tokens: 500\n")
+    status, _, errors = command("replay", EXAMPLE, "-c", config)
+    assert status == 1 and "line 2: replace the no-break space" in errors

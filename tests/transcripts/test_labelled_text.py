@@ -19,7 +19,7 @@ SHOP = {"Inês": "user", "+351 912 000 000": "assistant"}
         "---\ntitle: Hours\nmodel: gpt-4o\n---\n#### You said:\nOpen?\n#### Claude said:\nAt nine.",
         "**User**\n\nOpen?\n\n**Assistant**\n\nAt nine.\n",
         "_**User**_\n\nOpen?\n\n---\n\n_**Agent (fast)**_\n\nAt nine.\n",
-        "### 1. human — 2025-02-03T08:15:00Z\nOpen?\n### 2. assistant — 2025-02-03T08:15:09Z\nAt nine.",
+        "### 1. human — 2025-02-03 08:15\nOpen?\n### 2. assistant — 2025-02-03 08:16\nAt nine.",
         "User\nOpen?\n\nChatGPT\nAt nine.\n",
         "[USER] Open?\n[BOT] At nine.\n",
         "User Input: Open?\nBot Response: At nine.\n==========\n",

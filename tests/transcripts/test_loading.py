@@ -180,6 +180,19 @@ def test_an_export_is_restored(engine, load):
     assert load(export, user_id=None).already_stored == 2
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_tenant_gets_what_is_replayed_on_it(engine, write, version):
+    engine.add(chat("From an export")["messages"], "bo")
+    export = engine.export("bo") | {"llamamem_export": version}
+    engine.erase("bo")
+    path = write(jsonl(chat("Hi", user_id="ann"), {"memory": "Rows", "user_id": "ann"}, export))
+    bank = engine.tenant("bank")
+    assert [replay(bank, path).added for _ in range(2)] == [2, 0]
+    assert (texts(bank, "ann"), texts(bank, "bo")) == ([["Hi"]], [["From an export"]])
+    assert [fact.text for fact in bank.facts("ann")] == ["Rows"]
+    assert engine.users() == engine.tenant("other").users() == []
+
+
 def test_an_imported_session_can_be_continued_and_recalled(make_memory_engine, write, scripted_llm):
     engine = make_memory_engine()
     record = chat("My deductible is $750", id="s")

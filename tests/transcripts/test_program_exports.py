@@ -1,6 +1,5 @@
 """The exports and logs of particular programs, with the quirks that real ones have."""
 
-import json
 from datetime import UTC, datetime
 
 import pytest
@@ -293,7 +292,7 @@ GEMINI = {
     "cli": {"sessionId": "s", "projectHash": "h", "messages": [
         {"type": "info", "content": "Signed in"},
         {"type": "user", "content": "Open?"},
-        {"type": "gemini", "content": "", "toolCalls": [{"id": "1", "name": "hours", "result": []}]},
+        {"type": "gemini", "toolCalls": [{"id": "1", "name": "hours", "result": []}]},
         {"type": "gemini", "content": "At nine.", "thoughts": [{"subject": "Hm"}]}]},
 }  # fmt: skip
 
@@ -320,4 +319,5 @@ def test_mem0s_memories_load_as_facts(engine, load, export):
     (fact,) = engine.facts("ann", history=True)
     assert (fact.text, [it.text for it in engine.facts("bo")]) == ("Is vegetarian", ["Has a dog"])
     assert fact.timestamp == datetime(2024, 7, 20, 1, 30, tzinfo=UTC)
-    assert json.dumps(engine.export("ann")["sessions"]) == "[]"
+    engine.remove_fact("ann", fact.id)
+    assert (load(export, None).facts_added, engine.facts("ann")) == (0, [])

@@ -31,7 +31,7 @@ def _translate(message: Json, context: FileContext) -> Iterator[Json]:
     if message.get("error"):
         skipped["error message"] += 1
         return
-    content, said = message.get("content"), []
+    content, said = message.get("content"), list[object]()
     for part in content if isinstance(content, list) and content else [message.get("text")]:
         match part:
             case {"tool_call": {"name": name} as call}:

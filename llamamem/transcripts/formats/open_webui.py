@@ -34,8 +34,8 @@ def _recognises(record: Json) -> bool:
 
 def _read(record: Json, place: str, context: FileContext) -> Recorded:
     chat = record["chat"] if isinstance(record.get("chat"), dict) else record
-    match chat.get("history"):
-        case {"messages": dict(by_id)} as history if by_id:
+    match history := chat.get("history", {}):
+        case {"messages": dict(by_id)} if by_id:
             items = [{"id": key, **it} if isinstance(it, dict) else it for key, it in by_id.items()]
             current = history.get("currentId")
         case _:

@@ -7,11 +7,7 @@ from typing import NamedTuple
 
 from llamamem.errors import InputError
 from llamamem.records.message import Message
-from llamamem.repository.lists import (
-    MESSAGES,
-    Change,
-    shared_start,
-)
+from llamamem.repository.lists import MESSAGES, Change, shared_start
 from llamamem.repository.names import owner_of
 from llamamem.repository.retrying import until_committed
 from llamamem.repository.session_log import SessionLogs
@@ -20,7 +16,9 @@ from llamamem.transcripts.conversations import Conversation, Entry
 from llamamem.transcripts.session_matching import Match, match, merge, session_names
 
 
-class Outcome(NamedTuple):
+class Placement(NamedTuple):
+    """Where a conversation was stored, and how much of it was new."""
+
     # None if it was refused, since its id may stand for another person.
     session_id: str | None
     added: int
@@ -28,7 +26,9 @@ class Outcome(NamedTuple):
     undistilled: list[Message]
 
 
-class Loader:
+class SessionWriter:
+    """Adds to each session what it lacks of its conversation."""
+
     def __init__(self, logs: SessionLogs, *, scope: str, distill: bool, dry_run: bool) -> None:
         self._scope = scope
         self._logs, self._distill, self._dry_run = logs, distill, dry_run
@@ -38,12 +38,13 @@ class Loader:
         self._tally.execute("CREATE TABLE tally (file, key, n, PRIMARY KEY (file, key))")
 
     def close(self) -> None:
+        """Delete the temporary file."""
         self._tally.close()
 
-    def load(self, batch: Sequence[Conversation]) -> list[Outcome]:
-        """The conversations are one user's."""
+    def write(self, batch: Sequence[Conversation]) -> list[Placement]:
+        """Store conversations of one user, in one commit."""
 
-        def attempt() -> list[Outcome]:
+        def attempt() -> list[Placement]:
             with self._tally:  # Rolled back on a conflict.
                 plan = _Plan(self._logs, owner_of(batch[0].user_id, self._scope))
                 options = list(map(self._options, batch))
@@ -62,13 +63,13 @@ class Loader:
         names = session_names(conversation)
         return [*names, f"{names[-1]}-{self._count(conversation.file, f'copies of {names[-1]}')}"]
 
-    def _place(self, conversation: Conversation, options: list[str], plan: _Plan) -> Outcome:
+    def _place(self, conversation: Conversation, options: list[str], plan: _Plan) -> Placement:
         entries, file = conversation.entries, conversation.file
         has_id = conversation.session_id is not None
         taken = plan.matches(entries, options)
         if has_id and not all(it.fits for it in taken.values()):
             if conversation.is_own_user:
-                return Outcome(None, 0, [])
+                return Placement(None, 0, [])
             plan.read(options := [*options, *session_names(conversation)])
             taken = plan.matches(entries, options)
         fitting = [it for it in taken if taken[it].fits and (has_id or not self._claimed(file, it))]
@@ -82,7 +83,7 @@ class Loader:
             self._count(file, name)
         plan.sessions[name] = after = merge(entries, before, best, self._distill)
         done = {message.id for message in before if message.distill}
-        return Outcome(name, len(after) - len(before), [it for it in after if it.id not in done])
+        return Placement(name, len(after) - len(before), [it for it in after if it.id not in done])
 
     def _count(self, file: int, key: str) -> int:
         upsert = (
