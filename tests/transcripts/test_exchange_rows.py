@@ -212,6 +212,11 @@ def test_a_reply_goes_to_the_customer_whom_it_answers(engine, load, save, step, 
     assert {message.name for message in only_session(engine, "bo")} == {None}
 
 
+def test_each_thread_is_a_conversation_even_with_no_user_column(engine, load):
+    load(as_csv(posts(POSTS[:4])))
+    assert [len(it) for it in texts(engine)] == [2, 2]
+
+
 def test_a_reply_to_a_missing_post_is_nobodys(engine, load):
     report = load(as_csv(posts([POSTS[0], POSTS[3]])), None, columns={"user": "author_id"})
     assert "names no user" in report.problems[0]

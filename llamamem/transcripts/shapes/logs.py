@@ -115,7 +115,7 @@ class RowLog:
             self._db.executescript(_FIND_PARENTS)
             # Where most replies say what they answer, each thread is a conversation.
             self._db.execute(_FOLLOW_LINKS, {"threaded": self._linked_replies * 2 > self._replies})
-        if self._names_users:
+        if self._names_users or self._links:
             self._db.executescript(_SETTLE_USERS)
         groups = "SELECT user, session, run FROM rows GROUP BY 1, 2, 3 ORDER BY min(n)"
         for key in self._db.execute(groups):
