@@ -1,5 +1,7 @@
 """`llamamem export` and `llamamem erase`."""
 
+import json
+import re
 import sys
 from dataclasses import asdict, replace
 from typing import Annotated
@@ -19,6 +21,9 @@ from llamamem.cli.common import (
 )
 from llamamem.errors import InputError, RecallError
 
+# Control codes and marks that reorder text, which JSON would leave unescaped.
+_TERMINAL_CODES = re.compile("[\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
 
 def export(user: UserOption, config: ConfigOption = None, as_json: JsonOption = True) -> None:
     """Print all that is held on a user, as JSON. `replay` restores it."""
@@ -26,7 +31,9 @@ def export(user: UserOption, config: ConfigOption = None, as_json: JsonOption = 
         data = engine.export(user)
     if not data["sessions"] and not data["fact_edits"]:
         errors.print(f"Nothing is held on the user {one_line(user)}.")
-    print_json(data)
+    text = json.dumps(data, indent=2, ensure_ascii=False)
+    text = _TERMINAL_CODES.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    sys.stdout.buffer.write(f"{text}\n".encode())  # UTF-8, whatever the terminal's encoding is.
 
 
 def erase(
