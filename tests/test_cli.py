@@ -1,12 +1,13 @@
 import io
 import json
 import os
+import sys
 
 import pytest
 
 from llamamem import create_engine
 from llamamem.cli import main
-from llamamem.testing import HttpError
+from llamamem.testing import HttpError, call
 from tests.helpers import assistant, calls, result, run_python, sent_text, user
 from tests.servers import free_port
 
@@ -147,3 +148,38 @@ def test_a_container_with_no_login_name(llamamem, stored, monkeypatch):
     monkeypatch.setattr("getpass.getuser", lambda: {}["uid not found"])
     assert "alex" in llamamem("show")
     assert "pass --user" in llamamem("chat", "Hi", status=1)
+
+
+TOOLS_MODULE = """
+from pathlib import Path
+from llamamem import tool
+
+@tool(approval=True)
+def pay(claim: str) -> str:
+    with Path("paid").open("a") as file:
+        file.write(claim)
+    return "paid"
+"""
+
+
+def test_the_chat_asks_before_a_marked_tool_runs(llamamem, scripted_server, workplace, monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    (workplace / "claims_tools.py").write_text(TOOLS_MODULE)
+    chat = ["chat", "--user", "alex", "--tools", "claims_tools:pay"]
+    scripted_server.say(call("pay", claim="C1"), "Not paid", call("pay", claim="C2"), "Paid")
+    assert llamamem(*chat, "Pay C1", typed="too much\n") == "Not paid\n"
+    assert "Reason: too much" in sent_text(scripted_server.prompts[-1])
+    assert llamamem(*chat, "Pay C2") == ""
+    assert not (workplace / "paid").exists()
+    assert llamamem(*chat, typed="y\n") == "Paid\n"
+    assert (workplace / "paid").read_text() == "C2"
+    assert "cannot import" in llamamem("chat", "--tools", "claims_tools:nothing", status=1)
+
+
+def test_commands_keep_to_their_tenant(llamamem):
+    llamamem("chat", "My boat is called Ada", "--user", "alex", "--tenant", "acme")
+    assert "Ada" in llamamem("show", "--tenant", "acme")
+    assert "Ada" in llamamem("export", "--user", "alex", "--tenant", "acme")
+    for elsewhere in ([], ["--tenant", "other"]):
+        assert "Nothing is stored" in llamamem("show", *elsewhere)
+        assert "Ada" not in llamamem("search", "boat", "--user", "alex", *elsewhere)

@@ -10,7 +10,7 @@ import typer
 from dotenv import find_dotenv, load_dotenv
 
 from llamamem.cli import chat, eval, explain, facts, privacy, replay, search, show
-from llamamem.cli.common import errors, plain, warn
+from llamamem.cli.common import errors, plain, warn, with_tenant_option
 from llamamem.errors import ConfigError, LlamaMemError
 
 app = typer.Typer(
@@ -19,14 +19,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # They can show local variables, which hold secrets.
 )
-app.command()(chat.chat)
-app.command()(replay.replay)
-app.command()(search.search)
-app.command()(show.show)
-app.command()(explain.explain)
-app.command()(facts.facts)
-app.command()(privacy.export)
-app.command()(privacy.erase)
+app.command()(with_tenant_option(chat.chat))
+app.command()(with_tenant_option(replay.replay))
+app.command()(with_tenant_option(search.search))
+app.command()(with_tenant_option(show.show))
+app.command()(with_tenant_option(explain.explain))
+app.command()(with_tenant_option(facts.facts))
+app.command()(with_tenant_option(privacy.export))
+app.command()(with_tenant_option(privacy.erase))
 app.command("eval")(eval.evaluate)
 app.command()(search.reindex)
 

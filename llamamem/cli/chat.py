@@ -1,5 +1,6 @@
 """`llamamem chat`."""
 
+import json
 import sys
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -14,6 +15,7 @@ from llamamem.cli.common import (
     SessionOption,
     console,
     errors,
+    import_tools,
     one_line,
     open_engine,
     plain,
@@ -24,36 +26,45 @@ from llamamem.cli.common import (
 from llamamem.errors import InputError, LlamaMemError
 
 if TYPE_CHECKING:
-    from llamamem import Session
+    from llamamem import Decision, PendingCall, Session
+    from llamamem.agent.opening import Asked
 
 RESUME_MESSAGES = 4
+
+
+type Send = Callable[[Session, Asked], list[PendingCall]]
 
 
 def chat(
     message: Annotated[str | None, typer.Argument(help="Leave it out to keep talking.")] = None,
     user: LoginUserOption = None,
     session: SessionOption = "default",
+    tools: Annotated[
+        str | None, typer.Option(metavar="MODULE:NAME", help="A list of tools to import.")
+    ] = None,
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Send one message, or talk in a loop. The session goes on from where it stands."""
+    """Send one message, or talk in a loop. It asks before a call that needs approval is run."""
     send = _print_whole if as_json else _stream
-    with open_engine(config) as engine:
+    with open_engine(config, tools=import_tools(tools)) as engine:
         conversation = engine.session(user_or_login(user), session)
         engine.llm  # noqa: B018  Says that no model is set before anything is typed.
         if message is None:
             _loop(conversation, send)
         else:
-            send(conversation, message)
+            _settle(conversation, send, send(conversation, message))
 
 
-def _print_whole(session: Session, message: str) -> None:
+def _print_whole(session: Session, message: Asked) -> list[PendingCall]:
     reply = session.chat(message)
-    recalled = reply.explanation.recalled.hits
-    print_json({"response": reply.response, "recalled": recalled, **(reply.metadata or {})})
+    recalled = () if reply.pending else reply.explanation.recalled.hits
+    parts = {"response": reply.response, "recalled": recalled, "pending": reply.pending}
+    print_json(parts | (reply.metadata or {}))
+    return reply.pending
 
 
-def _stream(session: Session, message: str) -> None:
+def _stream(session: Session, message: Asked) -> list[PendingCall]:
     with closing(session.stream_chat(message)) as reply:
         try:
             for delta in reply.response_gen:
@@ -64,14 +75,36 @@ def _stream(session: Session, message: str) -> None:
         warn(warning)
     if reply.cut:
         errors.print("(cut off)", style="dim")
+    return reply.pending
 
 
-def _loop(session: Session, send: Callable[[Session, str], None]) -> None:
+def _settle(session: Session, send: Send, pending: list[PendingCall]) -> None:
+    """Ask about each waiting call, until the turn has its answer. With no input, they wait on."""
+    while pending:
+        try:
+            decisions = [_ask(call) for call in pending]
+        except EOFError:
+            errors.print("\n(still waiting for approval)", style="dim")
+            return
+        pending = send(session, decisions)
+
+
+def _ask(call: PendingCall) -> Decision:
+    shown = plain(f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})")
+    errors.print(f"Run {shown}? [y/N, or type a reason to refuse] ", style="bold yellow", end="")
+    answer = input().strip()
+    if answer.lower() in ("y", "yes"):
+        return call.approve()
+    return call.refuse("" if answer.lower() in ("n", "no") else answer)
+
+
+def _loop(session: Session, send: Send) -> None:
     is_typed = sys.stdin.isatty()
     if is_typed:
         with suppress(ImportError):  # Windows' console edits lines by itself.
             import readline  # noqa: F401  Importing it gives input() line editing and history.
         _print_resume(session)
+    _settle(session, send, session.pending())
     while True:
         try:
             message = input("> " if is_typed else "").strip()
@@ -84,7 +117,7 @@ def _loop(session: Session, send: Callable[[Session, str], None]) -> None:
             return
         try:
             if message:
-                send(session, message)
+                _settle(session, send, send(session, message))
         except KeyboardInterrupt:
             errors.print("(stopped)", style="dim")
         except LlamaMemError as error:
@@ -96,7 +129,11 @@ def _loop(session: Session, send: Callable[[Session, str], None]) -> None:
 def _print_resume(session: Session) -> None:
     title = f"{session.user_id}, session {session.session_id}. Ctrl-D or `exit` ends it."
     console.print(plain(title), style="dim")
-    spoken = [m for m in session.messages() if m.role in ("user", "assistant") and m.text]
+    spoken = [
+        m
+        for m in session.messages(20 * RESUME_MESSAGES)
+        if m.role in ("user", "assistant") and m.text
+    ]
     for message in spoken[-RESUME_MESSAGES:]:
         console.print(
             ("> " if message.role == "user" else "") + one_line(message.text), style="dim"

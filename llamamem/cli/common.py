@@ -2,9 +2,15 @@
 
 import getpass
 import json
+import pkgutil
 import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, wraps
+from inspect import Parameter, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -18,6 +24,7 @@ from llamamem.errors import InputError
 
 if TYPE_CHECKING:
     from llamamem import Engine
+    from llamamem.config import ConfigSource
 
 ConfigOption = Annotated[
     Path | None, typer.Option("--config", "-c", metavar="FILE", help="A YAML config.")
@@ -27,6 +34,7 @@ UserOption = Annotated[str, typer.Option("--user", "-u", help="The user's id.")]
 LoginUserOption = Annotated[
     str | None, typer.Option("--user", "-u", help="The user's id. Default: your login name.")
 ]
+TenantOption = Annotated[str | None, typer.Option("--tenant", help="Act within this tenant.")]
 SessionOption = Annotated[str, typer.Option("--session", "-s", help="The session's id.")]
 
 # Stored text passes through these, so they read nothing as markup.
@@ -37,10 +45,44 @@ errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def open_engine(config: Path | None, **objects: Any) -> Engine:
+_tenant: ContextVar[str | None] = ContextVar("llamamem_tenant", default=None)
+
+
+def with_tenant_option(command: Callable[..., None]) -> Callable[..., None]:
+    """`command` with a `--tenant` option, which `open_engine` follows."""
+
+    @wraps(command)
+    def run(*, tenant: str | None, **arguments: Any) -> None:
+        with _tenant.set(tenant):
+            command(**arguments)
+
+    option = Parameter("tenant", Parameter.KEYWORD_ONLY, default=None, annotation=TenantOption)
+    own = signature(command)
+    vars(run)["__signature__"] = own.replace(parameters=[*own.parameters.values(), option])
+    run.__annotations__ = {**command.__annotations__, "tenant": TenantOption}
+    return run
+
+
+@contextmanager
+def open_engine(config: ConfigSource, **objects: Any) -> Iterator[Engine]:
+    """The engine of the config, or of the command's `--tenant` in it."""
     from llamamem import create_engine
 
-    return create_engine(config, **objects)
+    with create_engine(config, **objects) as engine:
+        tenant = _tenant.get()
+        yield engine if tenant is None else engine.tenant(tenant)
+
+
+def import_tools(name: str | None) -> list[Any]:
+    """The tool or the list of tools at `module:name`, which may be in the working folder."""
+    if name is None:
+        return []
+    sys.path.append(str(Path.cwd()))
+    try:
+        found = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"--tools: cannot import {name}: {error}") from None
+    return list(found) if isinstance(found, list | tuple) else [found]
 
 
 def user_or_login(user: str | None) -> str:

@@ -33,6 +33,7 @@ _PARTS = {
     "turns": ("█", "cyan"),
     "state": ("▚", "yellow"),
     "recalled": ("▒", "green"),
+    "documents": ("░", "blue"),
     "free": ("·", "dim"),
 }
 MAX_BAR_WIDTH = 80
@@ -58,7 +59,10 @@ def explain(
         found = conversation.explain(past) if question is None else conversation.preview(question)
     if as_json:
         recalled = {"recalled": found.recalled.hits, "missed": found.recalled.missed}
-        parts = {"summary": found.summary, "turns": found.turns, **recalled}
+        documents = [
+            {"id": it.node_id, "score": it.score, "text": it.text} for it in found.documents
+        ]
+        parts = {"summary": found.summary, "turns": found.turns, **recalled, "documents": documents}
         print_json(
             {"tokens": found.tokens, "limits": found.limits, **parts, "warnings": found.warnings}
         )
@@ -81,6 +85,10 @@ def _print_explanation(found: Explanation) -> None:
         if hits:
             console.rule(title, align="left")
             print_hits(hits)
+    if found.documents:
+        console.rule("Documents", align="left")
+    for number, document in enumerate(found.documents, 1):
+        console.print(indented(f"[{number}] {one_line(document.text)}"))
 
 
 def _print_budget(found: Explanation) -> None:

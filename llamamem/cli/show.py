@@ -74,9 +74,10 @@ def _list_users(engine: Engine, as_json: bool) -> list[tuple[str, str]]:
 
 def _list_sessions(engine: Engine, user_id: str, as_json: bool) -> list[tuple[str, str]]:
     sessions = engine.sessions(user_id)
-    rows = table("Session", "Messages", "Last active (UTC)")
+    rows = table("Session", "Messages", "Last active (UTC)", "Title")
     for info in sessions:
-        rows.add_row(one_line(info.session_id), str(info.messages), when(info.last_active))
+        cells = info.session_id, str(info.messages), when(info.last_active), info.title or ""
+        rows.add_row(*map(one_line, cells))
     if as_json:
         print_json(sessions)
     else:

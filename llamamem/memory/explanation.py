@@ -184,7 +184,6 @@ def _rolling_hit(summary: Summary | None, session_id: str, tokens: int) -> Hit |
 
 
 def _pointer(hit: Hit) -> Pointer:
-    stop = hit.start + len(hit.text)
-    return Pointer(
-        hit.kind, hit.source_id, hit.start, stop, round(hit.score, 3), hit.tokens, owner=hit.owner
-    )
+    where = hit.kind, hit.source_id, hit.start, hit.start + len(hit.text)
+    score, relevance = round(hit.score, 3), round(hit.relevance, 3)
+    return Pointer(*where, score, hit.tokens, relevance, hit.owner, hit.outdated)
