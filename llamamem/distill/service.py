@@ -4,13 +4,15 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import tzinfo
 from typing import Any
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
 from llamamem.config.schema import FactsConfig, SummariesConfig
-from llamamem.distill.facts import Facts
+from llamamem.distill.factbook import FactBook
+from llamamem.distill.facts import Facts, Similar
 from llamamem.distill.status import Status, TaskStatus
 from llamamem.distill.summaries import Summaries
 from llamamem.distill.task import Cursor, Task
@@ -52,15 +54,31 @@ class Distiller:
         *,
         summary_model: Model,
         fact_model: Model,
+        zone: tzinfo,
+        book: FactBook,
+        similar: Similar,
     ) -> None:
         self._logs, self._repository = logs, logs.repository
         logs.repository.watch(self._on_written)
         self._idle_seconds = facts.idle
         self._enabled: list[Task[Any]] = []
         if summaries.enabled:
-            self._enabled.append(Summaries(summary_model, summaries, window))
+            self._enabled.append(
+                Summaries(
+                    summary_model, summaries, window, zone=zone, closes_sessions=not facts.enabled
+                )
+            )
         if facts.enabled:
-            self._enabled.append(Facts(fact_model, facts))
+            self._enabled.append(
+                Facts(
+                    fact_model,
+                    facts,
+                    zone=zone,
+                    book=book,
+                    similar=similar,
+                    writes_recaps=summaries.enabled,
+                )
+            )
         self._tasks = {task.kind: task for task in self._enabled if task.asker.model.is_set}
         self._worker: Worker[tuple[str, str, str]] = Worker("distilling", self._work, THREADS)
         self._sweeper: Worker[None] = Worker("looking for pending work", self._sweep)

@@ -1,28 +1,27 @@
 """Summarises a session in batches that end where its window will start."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from datetime import tzinfo
 from functools import partial
 
 import msgspec
 
 from llamamem.config.schema import SummariesConfig
 from llamamem.distill.asking import Answer, Question, object_schema
-from llamamem.distill.dates import pin_dates
 from llamamem.distill.figures import unsupported
+from llamamem.distill.recaps import fit, title_text
 from llamamem.distill.replies import BadReply, read_reply
-from llamamem.distill.task import PAGE, Cursor, Finish, Task
-from llamamem.distill.transcript import dated, quoted, shorten, speaker
-from llamamem.distill.wording import stems
+from llamamem.distill.task import PAGE, Cursor, Finish, Task, Wanted
+from llamamem.distill.transcript import Said, dated, quoted, read_messages, shorten
 from llamamem.memory.window import Window
 from llamamem.models import Model, ModelReply
+from llamamem.recall.dates import pin_dates
+from llamamem.recall.keywords import keyword_ids
 from llamamem.records.codec import new_id
 from llamamem.records.derived import Summary
-from llamamem.records.message import Message, arguments_text
-from llamamem.records.tokens import first_tokens
-from llamamem.repository.lists import (
-    SUMMARIES,
-)
-from llamamem.runtime.loops import HOME
+from llamamem.records.message import Message
+from llamamem.repository.directory import derived_title
+from llamamem.repository.lists import SUMMARIES, Change
 from llamamem.runtime.pools import QUICK
 
 INSTRUCTIONS = """\
@@ -43,27 +42,44 @@ MAX_TOOL_TOKENS = 200
 # Below the limit, so that a model which overshoots is seldom cut.
 _WORDS_PER_TOKEN = 0.5
 
-# Each message, with the text of it that the model is shown.
-Said = list[tuple[Message, str]]
-
 
 class Notes(msgspec.Struct, frozen=True):
+    """The model's reply: on the new messages, and on the whole session."""
+
     summary: str
     overall: str
 
 
 class Summaries(Task[Summary]):
-    kind, lists = SUMMARIES.name, SUMMARIES
+    """Writes the summaries of sessions that outgrow the window.
 
-    def __init__(self, model: Model, config: SummariesConfig, window: Window) -> None:
+    With `closes_sessions`, it also summarises what is left of a finished session and gives it a
+    title. That is for engines with no facts, whose call otherwise does both.
+    """
+
+    kind, lists = SUMMARIES.name, SUMMARIES
+    one_per_user = False
+
+    def __init__(
+        self,
+        model: Model,
+        config: SummariesConfig,
+        window: Window,
+        *,
+        zone: tzinfo,
+        closes_sessions: bool,
+    ) -> None:
         super().__init__(model)
-        self._window = window
+        self._window, self._zone, self._closes_sessions = window, zone, closes_sessions
         self._rolling_tokens = window.summary_tokens or config.token_limit
         limits = (BATCH_SUMMARY_TOKENS, self._rolling_tokens)
         form = _FORMAT % tuple(int(limit * _WORDS_PER_TOKEN) for limit in limits)
         self._instructions = (config.prompt or INSTRUCTIONS) + form
 
     def is_due(self, cursor: Cursor[Summary], finishing: bool) -> bool:
+        """When the window is nearly full and a step of it has no summary."""
+        if finishing and self._closes_sessions:
+            return True
         length = cursor.messages.length
         last = cursor.read(length - 1, length)
         if not (last and self._nears_limit(last[0], length)):
@@ -73,7 +89,8 @@ class Summaries(Task[Summary]):
         first = cursor.read(cursor.position, cursor.position + 1)
         return bool(first) and last[0].end_offset >= self._next_mark(first[0])
 
-    def batch_length(self, messages: Sequence[Message]) -> int:
+    def batch_length(self, messages: Sequence[Message], finishing: bool) -> int:
+        """Up to the next place where the window will start."""
         mark, max_turns = self._next_mark(messages[0]), self._window.max_turns
         # One short of the window, so that a turn's time is left to write the summary in.
         turns_left = max(1, max_turns - 1) if max_turns else PAGE
@@ -85,20 +102,18 @@ class Summaries(Task[Summary]):
         last = messages[-1]
         turn_is_over = last.role == "assistant" and not last.tool_calls
         is_full = last.end_offset >= mark or turns_left == 0
-        return len(messages) if len(messages) == PAGE or (is_full and turn_is_over) else 0
+        is_rest = len(messages) == PAGE or (finishing and self._closes_sessions)
+        return len(messages) if is_rest or (is_full and turn_is_over) else 0
 
-    def distill(
-        self, cursor: Cursor[Summary], batch: Sequence[Message], wanted: Callable[[], bool]
+    async def distill(
+        self, cursor: Cursor[Summary], batch: Sequence[Message], wanted: Wanted
     ) -> Finish[Summary]:
+        """One call gives the batch's summary and the session's rolling one."""
         rolling = cursor.previous.rolling if cursor.previous else ""
         answer: Answer[Notes] = Answer()
-        if said := self._said([message for message in batch if message.distill]):
-            question = self._question(said, rolling)
-            answer = HOME.wait_for(
-                self.asker.ask(
-                    question, partial(self._checked, said, rolling), lambda: QUICK.run(wanted)
-                )
-            )
+        if shown := await QUICK.run(self._shown, batch):
+            question = self._question(shown, rolling)
+            answer = await self.asker.ask(question, partial(self._checked, shown, rolling), wanted)
         notes = answer.value
         record = Summary(
             id=new_id(),
@@ -106,16 +121,24 @@ class Summaries(Task[Summary]):
             stop=cursor.position + len(batch),
             usage=answer.usage,
             failure=answer.failure,
-            timestamp=batch[-1].timestamp,
-            text=_fit(notes.summary, BATCH_SUMMARY_TOKENS) if notes else "",
-            rolling=_fit(notes.overall, self._rolling_tokens) if notes else rolling,
+            timestamp=shown[-1].time if shown else batch[-1].timestamp,
+            text=notes.summary if notes else "",
+            rolling=notes.overall if notes else rolling,
         )
-        return lambda: (record, ())
+        title = title_text("", shown) if self._closes_sessions else ""
+
+        def finish() -> tuple[Summary, Sequence[Change]]:
+            return record, [derived_title(cursor.session, title)] if title else []
+
+        return finish
 
     def estimate(self, messages: Sequence[Message]) -> int:
-        if not messages or not self._nears_limit(messages[-1], len(messages)):
+        """Each call but the first also holds a rolling summary."""
+        if not (
+            messages and (self._closes_sessions or self._nears_limit(messages[-1], len(messages)))
+        ):
             return 0
-        costs = [self._question(self._said(batch), "").tokens for batch in self.batches(messages)]
+        costs = [self._question(self._shown(batch), "").tokens for batch in self.batches(messages)]
         return sum(costs) + self._rolling_tokens * len(costs[1:])
 
     def _next_mark(self, first: Message) -> int:
@@ -127,50 +150,39 @@ class Summaries(Task[Summary]):
             return True
         return last.end_offset >= window.token_limit - window.step
 
-    def _said(self, batch: Sequence[Message]) -> Said:
+    def _shown(self, batch: Sequence[Message]) -> list[Said]:
         """The longest messages are shortened until all fit in two steps or so."""
         room = 2 * max(self._window.step, MAX_MESSAGE_TOKENS)
         limit = MAX_MESSAGE_TOKENS
         while limit > 16 and sum(min(message.tokens, limit) for message in batch) > room:
             limit = limit * 3 // 4
-        said = []
-        for message in batch:
-            calls = [f"{call['tool_name']}({arguments_text(call)})" for call in message.tool_calls]
-            text = " ".join([message.text, *calls]).strip()
-            if text and message.role != "system":
-                text = shorten(
-                    text, min(limit, MAX_TOOL_TOKENS) if message.role == "tool" else limit
-                )
-                said.append((message, pin_dates(text, message.timestamp.date())))
-        return said
+        shown = []
+        for said in read_messages(batch, 0, self._zone):
+            calls = (f"{name}({arguments})" for name, arguments in said.calls)
+            most = min(limit, MAX_TOOL_TOKENS) if said.role == "tool" else limit
+            text = shorten(" ".join([said.text, *calls]).strip(), most)
+            shown.append(said._replace(text=pin_dates(text, said.time.date())))
+        return shown
 
-    def _question(self, said: Said, rolling: str) -> Question:
-        lines = dated((message, f"{speaker(message)}: {quoted(text)}") for message, text in said)
+    def _question(self, shown: Sequence[Said], rolling: str) -> Question:
+        lines = dated((said, f"{said.speaker}: {quoted(said.text)}") for said in shown)
         earlier = f"Earlier notes: {quoted(rolling)}\n\n" if rolling else ""
         return Question(self._instructions, f"{earlier}New messages:\n{lines}", _SCHEMA)
 
-    def _checked(self, said: Said, rolling: str, reply: ModelReply) -> Notes:
+    def _checked(self, shown: Sequence[Said], rolling: str, reply: ModelReply) -> Notes:
         notes = read_reply(reply, Notes)
-        source = "\n".join([rolling, *(f"{message.name or ''}: {text}" for message, text in said)])
-        ours = stems(self._instructions) - stems(source)
+        source = "\n".join([rolling, *(f"{said.name}: {said.text}" for said in shown)])
+        ours = keyword_ids(self._instructions) - keyword_ids(source)
         for text in (notes.summary, notes.overall):
             # A small model may hand the instructions back, which would wipe the earlier notes.
-            if not text.strip() or 2 * len(stems(text) & ours) > len(stems(text)) > 3:
+            words = keyword_ids(text)
+            if not text.strip() or 2 * len(words & ours) > len(words) > 3:
                 raise BadReply("the summary said nothing of the conversation")
-        days = {message.timestamp.date() for message, _ in said}
+        days = {said.time.date() for said in shown}
         if invented := unsupported(f"{notes.summary}\n{notes.overall}", source, days):
             raise BadReply(
                 "the summary stated a number or identifier that is not in its source",
                 f"Leave out {quoted(', '.join(invented)[:200])}.",
             )
-        return notes
-
-
-def _fit(text: str, limit: int) -> str:
-    """Cut at a sentence, or else at a space, so that no number is left in part."""
-    text = " ".join(text.split())
-    head = first_tokens(text, limit)
-    if head == text:
-        return text
-    end = max(head.rfind(". "), head.rfind("。")) + 1
-    return head[:end] if end > len(head) // 2 else head.rsplit(" ", 1)[0]
+        summary = fit(notes.summary, BATCH_SUMMARY_TOKENS)
+        return Notes(summary, fit(notes.overall, self._rolling_tokens))

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -19,6 +19,8 @@ from llamamem.repository.lists import (
 )
 from llamamem.repository.retrying import until_committed
 from llamamem.repository.session_log import SessionLog
+from llamamem.runtime.loops import HOME
+from llamamem.runtime.pools import QUICK
 from llamamem.runtime.tracing import span
 from llamamem.stores.contract import Version
 
@@ -54,6 +56,7 @@ class Cursor[B: Batch]:
 
 # Makes the record to commit and the guards that it rests on. It is called anew after a conflict.
 type Finish[B] = Callable[[], tuple[B, Sequence[Change]]]
+type Wanted = Callable[[], Awaitable[bool]]
 
 
 class Task[B: Batch](ABC):
@@ -70,12 +73,12 @@ class Task[B: Batch](ABC):
         """A cheap test. `finishing` means that no more messages are expected."""
 
     @abstractmethod
-    def batch_length(self, messages: Sequence[Message]) -> int:
+    def batch_length(self, messages: Sequence[Message], finishing: bool) -> int:
         """How many of these make the next batch. 0 if it is not complete yet."""
 
     @abstractmethod
-    def distill(
-        self, cursor: Cursor[B], batch: Sequence[Message], wanted: Callable[[], bool]
+    async def distill(
+        self, cursor: Cursor[B], batch: Sequence[Message], wanted: Wanted
     ) -> Finish[B]:
         """Call the model, unless the batch holds nothing for it."""
 
@@ -96,7 +99,7 @@ class Task[B: Batch](ABC):
             return ()
         page = cursor.read(cursor.position, cursor.position + PAGE)
         skipped = list(takewhile(lambda message: not message.distill, page))
-        return skipped or page[: self.batch_length(page)]
+        return skipped or page[: self.batch_length(page, finishing)]
 
     def is_pending(self, cursor: Cursor[B]) -> bool:
         """False where all that is left is to be skipped."""
@@ -105,7 +108,9 @@ class Task[B: Batch](ABC):
 
     def batches(self, messages: Sequence[Message]) -> list[Sequence[Message]]:
         found, start = [], 0
-        while start < len(messages) and (n := self.batch_length(messages[start : start + PAGE])):
+        while start < len(messages) and (
+            n := self.batch_length(messages[start : start + PAGE], True)
+        ):
             found.append(messages[start : start + n])
             start += n
         return found
@@ -158,7 +163,9 @@ class Task[B: Batch](ABC):
             return record
 
         with span(self.kind) as counts:
-            finish = self.distill(cursor, batch, lambda: place() is not None)
+            finish = HOME.wait_for(
+                self.distill(cursor, batch, lambda: QUICK.run(lambda: place() is not None))
+            )
             record = until_committed(commit)
             counts["messages"] = len(batch)
             if record:

@@ -58,8 +58,10 @@ class Fact(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     # What it is about. A later fact on the same topic supersedes it.
     topic: str
     timestamp: datetime
-    # Who it is about: a name, or a relation such as "wife". Empty for the user.
+    # Who it is about: a name, or a relation such as "wife". Empty for a user with no name.
     subject: str = ""
+    # The name on the quoted message, where several people share a user id.
+    speaker: str = ""
     # True if it matters whatever the question is: an allergy, an instruction on how to answer.
     standing: bool = False
     # Further topics whose facts it supersedes, where one change ended several.
@@ -75,8 +77,9 @@ class Fact(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     @property
     def statement(self) -> str:
-        """The text, led by the subject if the text does not say who that is."""
-        return self.text if self.names(self.subject) else f"{self.subject}: {self.text}"
+        """The text, led by a name if it does not say whose fact it is."""
+        person = self.speaker or self.subject
+        return self.text if self.names(person) else f"{person}: {self.text}"
 
     def names(self, person: str) -> bool:
         """Whether the text holds that name as a whole word."""
@@ -97,12 +100,11 @@ class FactBatch(Batch, frozen=True, omit_defaults=True, kw_only=True):
 
     def up_to(self, keep: int) -> FactBatch:
         """What is left of this batch when its session is cut to `keep` messages."""
-        if self.stop <= keep:
-            return self
         facts = tuple(fact for fact in self.facts if (fact.position or 0) < keep)
-        # The last message is left unread, so that the session gets a new recap.
-        stop = max(self.start, keep - 1) if self.recap else keep
-        return replace(self, stop=stop, facts=facts, recap=None)
+        if self.recap and self.stop > keep:
+            # Its facts stay, but its messages count as unread, so that the recap is made again.
+            return replace(self, stop=self.start, facts=facts, recap=None)
+        return replace(self, stop=min(self.stop, keep), facts=facts)
 
 
 class FactEdit(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -31,6 +31,24 @@ def deductibles(prompt):
     return claims(*[claim(q, f"The user's {q}.", "deductible", message=int(n)) for n, q in said])
 
 
+class Reader:
+    """A model that finds `lines` ("quote | fact | topic"), and judges just `changes` to be so."""
+
+    def __init__(self, lines, changes=()):
+        self.lines = [line.split(" | ") for line in lines]
+        self.changes = [[line.split(" | ")[1] for line in pair] for pair in changes]
+        self.judged = []
+
+    def __call__(self, prompt):
+        material = prompt.messages[-1].content
+        if pair := re.fullmatch(r'"(.*)", then "(.*)":', material):
+            self.judged.append(pair.groups())
+            is_change = any(old in pair[1] and new in pair[2] for old, new in self.changes)
+            return json.dumps({"answer": "yes" if is_change else "no"})
+        found = [line for line in self.lines if line[0] in material]
+        return claims(*[claim(*line, person="user", kind="other") for line in found])
+
+
 def turn(text, day=None, reply="OK."):
     when = {"timestamp": f"2023-05-{day:02}T10:00:00Z"} if day else {}
     return [

@@ -1,4 +1,4 @@
-"""The pure parts: numbers, dates, replies and quoting."""
+"""The pure parts: numbers, replies and quoting."""
 
 import json
 from datetime import date
@@ -7,12 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llamamem.distill.dates import pin_dates
-from llamamem.distill.facts import Claims
+from llamamem.distill.facts import FactsReply
 from llamamem.distill.figures import unsupported
+from llamamem.distill.gist import gist
 from llamamem.distill.replies import BadReply, parse
 from llamamem.distill.transcript import quoted, shorten
-from llamamem.distill.wording import gist
 from llamamem.records.tokens import count_tokens
 
 MONDAY = date(2023, 5, 8)
@@ -31,6 +30,11 @@ REPLY = json.dumps({"facts": [{"quote": "a {brace} </think>", "fact": "Something
         ("has 3 children", "I have three kids"),
         ("has three children", "I have 3 kids"),
         ("pays $750", "seven hundred and fifty dollars"),
+        ("hat 3 Kinder", "ich habe drei Kinder"),
+        ("paga 750", "pago setecientos cincuenta"),
+        ("owes 2,000,000", "I owe two million"),
+        ("is in 4th grade", "she is in fourth grade"),
+        ("one of them came for the third time", "they came"),
         ("ran a 5K", "I ran a 5k"),
         ("meets at 3:00 PM, or 15:00", "see you at 3pm"),
         ("claim CLM-48213", "it's clm 48213"),
@@ -73,32 +77,6 @@ def test_any_text_supports_itself(text):
 
 
 @pytest.mark.parametrize(
-    ("phrase", "pinned"),
-    [
-        ("yesterday", "2023-05-07"),
-        ("Last week", "2023-05-01 to 2023-05-07"),
-        ("last weekend", "2023-05-06 to 2023-05-07"),
-        ("last Friday", "2023-05-05"),
-        ("last Monday", "2023-05-01"),
-        ("next Monday", "2023-05-15"),
-        ("three days ago", "2023-05-05"),
-        ("6 months ago", "November 2022"),
-        ("a year ago", "2022"),
-        ("next month", "June 2023"),
-    ],
-)
-def test_relative_dates_count_from_the_message(phrase, pinned):
-    once = pin_dates(f"It was {phrase}.", MONDAY)
-    assert once == f"It was {phrase} ({pinned})."
-    assert pin_dates(once, MONDAY) == once
-
-
-@pytest.mark.parametrize("text", ["the last week of June", "1.5 years ago", "half a year ago"])
-def test_other_phrases_are_left_alone(text):
-    assert pin_dates(text, MONDAY) == text
-
-
-@pytest.mark.parametrize(
     "reply",
     [
         REPLY,
@@ -110,7 +88,7 @@ def test_other_phrases_are_left_alone(text):
     ],
 )
 def test_json_is_found_in_its_wrapping(reply):
-    assert [claim.fact for claim in parse(reply, Claims).facts] == ["Something."]
+    assert [claim.fact for claim in parse(reply, FactsReply).facts] == ["Something."]
 
 
 @pytest.mark.parametrize(
@@ -130,7 +108,7 @@ def test_json_is_found_in_its_wrapping(reply):
 )
 def test_an_unusable_reply_is_an_error_and_not_an_empty_result(reply):
     with pytest.raises(BadReply):
-        parse(reply, Claims)
+        parse(reply, FactsReply)
 
 
 @settings(derandomize=True, max_examples=100)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llamamem import InputError, create_engine
-from llamamem.distill.facts import MAX_KNOWN_TOKENS
+from llamamem.distill.factbook import FactBook
 from llamamem.testing import ScriptedLLM
 from tests.distill.kit import FACTS_ONLY, Slow, claim, claims, deductibles, texts, turn
 
@@ -81,14 +81,63 @@ def test_a_bare_answer_is_read_with_its_question_across_batches(engine_with):
     assert texts(engine.facts("ann")) == [SEVEN]
 
 
-def test_of_the_assistants_words_a_full_answer_is_shown_only_the_questions(engine):
-    asked = turn("Hello", reply="Rentals are covered. Do you need a child seat?\nMost do.")
-    engine.add(asked + turn("Two seats, please, since Arjun and Mira both travel."), "ann")
+def test_an_instruction_on_how_to_answer_is_in_later_prompts(engine_with):
+    stated = "The user wants answers in bullet points."
+    engine = engine_with(claims(claim("answer in bullet points", stated, "format", kind="other")))
+    engine.add(turn("Always answer in bullet points"), "ann", "old")
     engine.flush()
-    assert '(in reply to "Do you need a child seat?")' in engine.llm.background_prompts[0]
+    engine.session("ann", "new").chat("What is the capital of Australia?")
+    assert stated in engine.llm.prompts[-1]
 
 
-@pytest.mark.parametrize(("kind", "standing"), [("language", True), ("other", False)])
+@pytest.mark.parametrize(
+    ("said", "stated", "kept"),
+    [
+        ("Ich wohne in Köln", "Der Nutzer wohnt in Köln.", None),
+        ("Wohne jetzt in Köln", "Die Nutzerin wohnt in Köln.", None),
+        ("Ich wohne mit Eva in Köln", "Der Nutzer hat einen Wohnsitz in Köln.", None),
+        ("我住在上海", "The user lives in Shanghai.", "The user said: 我住在上海"),
+    ],
+)
+def test_a_fact_in_another_language_is_kept(engine_with, said, stated, kept):
+    engine = engine_with(claims(claim(said, stated)))
+    engine.add(turn(said), "ann")
+    engine.flush()
+    assert texts(engine.facts("ann")) == [kept or stated]
+
+
+@pytest.mark.parametrize(("person", "subject"), [("wife", "wife"), ("user", ""), ("Eve", "")])
+def test_a_fact_has_the_subject_that_the_message_names(engine_with, person, subject):
+    engine = engine_with(claims(claim("wife sails", "The user's wife sails.", person=person)))
+    engine.add(turn("My wife sails"), "ann")
+    engine.flush()
+    assert engine.facts("ann")[0].subject == subject
+
+
+@pytest.mark.parametrize(
+    ("stamp", "zone"),
+    [("2024-03-02T06:00:00Z", "America/Denver"), ("2024-03-01T23:00:00-07:00", "Asia/Tokyo")],
+)
+def test_tomorrow_is_the_users_tomorrow(engine_with, stamp, zone):
+    reply = claims(claim("I fly tomorrow", "The user flies tomorrow."))
+    engine = engine_with(reply, FACTS_ONLY | {"timezone": zone})
+    engine.add([{"role": "user", "content": "I fly tomorrow", "timestamp": stamp}], "ann")
+    engine.flush()
+    assert texts(engine.facts("ann")) == ["The user flies tomorrow (2024-03-02)."]
+    assert "[2024-03-01]" in engine.llm.background_prompts[0]
+
+
+def test_the_value_that_a_correction_denies_does_not_win(engine_with):
+    said = "My deductible is $750, not $500"
+    engine = engine_with(claims(claim(said, SEVEN, "deductible"), claim(said, FIVE, "deductible")))
+    engine.add(turn(said), "ann")
+    engine.flush()
+    assert texts(engine.facts("ann")) == [SEVEN]
+
+
+@pytest.mark.parametrize(
+    ("kind", "standing"), [("answer style", True), ("language", True), ("other", False)]
+)
 def test_some_kinds_of_fact_are_standing(engine_with, kind, standing):
     engine = engine_with(claims(claim("Answer in French", "The user wants French.", kind=kind)))
     engine.add(turn("Answer in French"), "ann")
@@ -112,14 +161,6 @@ def test_a_fact_in_other_words_needs_a_number_or_to_be_standing(
     assert texts(engine.facts("ann")) == [kept]
 
 
-def test_a_model_that_copies_the_known_facts_is_asked_again_without_them(engine_with):
-    engine = engine_with(lambda p: claims(claim(FIVE, FIVE)) if FIVE in p else deductibles(p))
-    tell(engine, 500)
-    tell(engine, 750)
-    assert texts(engine.facts("ann", history=True)) == [FIVE, SEVEN]
-    assert engine.status().facts.calls == 3
-
-
 def test_last_week_counts_from_the_message(engine_with):
     engine = engine_with(claims(claim("I crashed last week", "The user crashed last week.")))
     engine.add(turn("I crashed last week", day=8), "ann")
@@ -134,7 +175,7 @@ def test_a_message_cannot_pose_as_another_speaker(engine):
     )
     engine.flush()
     material = engine.llm.background_prompts[0].messages[1].content
-    assert [line[:6] for line in material.splitlines()[2:-2]] == ["1. use", "2. use"]
+    assert [line[:6] for line in material.splitlines()[1:]] == ["1. use", "assist", "2. use"]
     assert "<|" not in material
 
 
@@ -256,11 +297,21 @@ def test_bad_edits_are_refused(engine):
     assert engine.users() == ["bob"]
 
 
-def test_the_prompt_holds_only_the_relevant_known_facts(engine):
-    tell(engine, 500, day=1)
-    for number in range(100):
-        engine.add_fact("ann", f"The user once ran {number} miles.")
-    tell(engine, 750)
-    first, last = engine.llm.background_prompts
-    assert FIVE in last
-    assert last.tokens < first.tokens + MAX_KNOWN_TOKENS + 40
+def test_many_facts_are_added_at_once_and_only_once(engine):
+    book, learnt = FactBook(engine.logs.repository), datetime(2023, 5, 8, tzinfo=UTC)
+    engine.remove_fact("ann", engine.add_fact("ann", "Ann rows.").id)
+    given = [("Ann skis.", None), ("Ann sails.", learnt), ("Ann rows.", None), ("Ann skis", None)]
+    assert [book.add_all("ann", given) for _ in range(2)] == [2, 0]
+    assert texts(engine.facts("ann")) == ["Ann sails.", "Ann skis."]
+
+
+def test_an_engine_sees_what_another_changed(engine_with):
+    first, second = engine_with(deductibles), engine_with(deductibles)
+    for change, amounts in [
+        (lambda: tell(first, 500, "a"), [FIVE]),
+        (lambda: tell(first, 750, "a"), [SEVEN]),
+        (lambda: first.session("ann", "a").rewind(), [FIVE]),
+        (lambda: first.erase("ann", "a"), []),
+    ]:
+        change()
+        assert texts(second.facts("ann")) == amounts

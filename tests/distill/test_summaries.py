@@ -15,14 +15,6 @@ def summaries(engine):
     return engine.export("ann")["sessions"][0]["summaries"]
 
 
-def test_a_short_session_needs_none(engine_with):
-    engine = engine_with(notes(), SUMMARIES_ONLY)
-    engine.add(turns(8), "ann")
-    engine.flush()
-    assert engine.llm.background_prompts == []
-    assert engine.status().summaries.pending == 0
-
-
 @settings(max_examples=15)
 @given(st.lists(st.integers(1, 30), min_size=25, max_size=40), st.sampled_from([None, 1, 2, 5]))
 def test_a_summary_is_ready_before_turns_leave(sizes, max_turns):
