@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
+from zoneinfo import ZoneInfo
 
 from llama_index.core.base.base_retriever import BaseRetriever
 from llama_index.core.base.embeddings.base import BaseEmbedding
@@ -82,6 +83,7 @@ def create_engine(
             postprocessors=postprocessors,
         )
         resources.callback(recall.close)
+        book = FactBook(repository)
         distiller = Distiller(
             logs,
             window,
@@ -89,6 +91,9 @@ def create_engine(
             config.facts,
             summary_model=_distilling_model(config, config.summaries.model, llm, model),
             fact_model=_distilling_model(config, config.facts.model, llm, model),
+            zone=ZoneInfo(config.timezone),
+            book=book,
+            similar=lambda owner, text, limit: (),
         )
         resources.callback(distiller.close)
         eraser = Eraser(repository, recall)
@@ -115,7 +120,7 @@ def create_engine(
             _runner=runner,
             _memories=MemorySource(store, logs, builder, eraser.erase),
             _eraser=eraser,
-            _facts=FactBook(repository),
+            _facts=book,
             _directory=SessionDirectory(repository),
             _resources=owned,
         )

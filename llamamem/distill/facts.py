@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from datetime import tzinfo
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -49,7 +49,7 @@ _RECAP_FORMAT = """
 Add "summary": what the assistant did and why, in under 30 words; "open": what is left to do, if \
 anything; "title": 2-5 words."""
 
-_TEXT = {"type": "string"}
+_TEXT: dict[str, Any] = {"type": "string"}
 _KIND = {**_TEXT, "enum": ["other", *STANDING_KINDS]}
 _CLAIM = object_schema(
     message={"type": "integer"}, quote=_TEXT, fact=_TEXT, person=_TEXT, topic=_TEXT, kind=_KIND
