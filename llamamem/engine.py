@@ -228,7 +228,7 @@ class Engine:
 
     def reindex(self, progress: Callable[[int, int], None] | None = None) -> int:
         """Rebuild the index from the store, and return the number of passages in it."""
-        return self.recall.reindex(progress)
+        return self.recall.reindex(progress, self.scope)
 
     def close(self) -> None:
         """Release everything, promptly. The next start carries on with any pending work."""

@@ -76,6 +76,7 @@ def create_engine(
 
         recall = Recall(
             repository,
+            leases,
             config.recall,
             folder=_index_folder(config, store),
             max_facts=config.facts.max_facts if config.facts.enabled else 0,

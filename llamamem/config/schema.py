@@ -96,6 +96,7 @@ class LLMConfig(ModelConfig):
 
 class EmbeddingConfig(ModelConfig):
     model: str = "Xenova/all-MiniLM-L6-v2"
+    multilingual_model: str | None = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
     @model_validator(mode="after")
     def _is_local_or_has_class(self) -> Self:
@@ -135,7 +136,10 @@ class RecallConfig(Section):
     url: SecretStr | None = None
     api_key: SecretStr | None = None
     collection: str = Field(default="llamamem", pattern=r"^[A-Za-z0-9_-]{1,200}$")
+    shards: Count | None = None
+    replicas: Count | None = None
     timeout: Seconds = 5
+    wait: Seconds = 1
     embedding: EmbeddingConfig = EmbeddingConfig()
     search_tool: bool = False
 

@@ -1,155 +1,187 @@
-"""Answers questions from one user's history, after bringing the index up to date for them."""
+"""Gives ranking its sources: each history with a search of it, after a brief wait for vectors."""
 
-import logging
-import time
-from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
-from dataclasses import replace
-from datetime import UTC, datetime
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from itertools import islice
 
 import numpy as np
 
-from llamamem.errors import RecallError
-from llamamem.recall.embedding import Embedder, TooSlow, within
+from llamamem.config.schema import RecallConfig
+from llamamem.errors import RecallError, StoreError
+from llamamem.recall.embedding import Embedder, TimedCalls, Vectors
 from llamamem.recall.history import History
-from llamamem.recall.index.contract import StaleIndex
-from llamamem.recall.indexer import Indexer, Needed, is_waiting
-from llamamem.recall.ranking.search import Rerank, find
-from llamamem.recall.ranking.source import SEARCH_DEPTH, Search, Source
-from llamamem.recall.scoring import searcher
-from llamamem.recall.table import Mask, PassageTable, Scores, SearchFilter
-from llamamem.records.prompt import Hit, Recalled
+from llamamem.recall.index.interface import Index, IndexQuery, Scored
+from llamamem.recall.indexer import SMALL_BACKLOG, Indexer, Wanted
+from llamamem.recall.keywords import query_vector
+from llamamem.recall.ranking.source import Source
+from llamamem.recall.table import Mask, Scores
+from llamamem.records.codec import storable_text
+from llamamem.repository.names import user_id_of
 
-log = logging.getLogger("llamamem")
+MAX_QUERY_CHARS = 20_000
+BACKLOG = "some messages are still being embedded, so they were searched by keyword only"
 
-# A failure that held up a reply is not tried again by the replies right after it.
-PAUSE_SECONDS = 20.0
-BACKLOG = "older messages are still being indexed, so recall may have missed some"
-
-type Look[T] = Callable[[Source], T]
-Select = Callable[[PassageTable, Search | None, Rerank | None], Recalled]
+type Look[T] = Callable[[list[Source]], T]
+# A question's vector, or None if it cannot be had.
+type Embed = Callable[[str], Vectors | None]
 
 
-class InWindow(NamedTuple):
-    """The messages that a prompt holds anyway. A reply need not wait for their points."""
+class Reading:
+    """One search of one or more histories, of which the first is the user's own.
 
-    session_id: str
-    start: int
-    shortened: Collection[str]
+    A slow or failing embedder costs the search by meaning and adds a warning, and no more.
+    """
 
-    def holds(self, history: History, id_: int) -> bool:
-        for row in history.rows[id_]:
-            it = history.table.passages[row]
-            is_inside = it.role and it.session_id == self.session_id and it.position >= self.start
-            if not is_inside or it.source_id in self.shortened:
-                return False
-        return True
+    def __init__(
+        self, reader: Reader, histories: Sequence[History], wanted: Wanted, depth: int
+    ) -> None:
+        """`wanted` picks the passages whose vectors are worth a brief wait."""
+        self._reader, self.histories, self._wanted, self._depth = reader, histories, wanted, depth
+        # For the reply, without repeats.
+        self.warnings: dict[str, None] = {}
+        # The last failure that it had to work around.
+        self.error: str | None = None
 
-    def holds_all(self, history: History) -> bool:
-        return all(self.holds(history, id_) for id_ in history.rows)
+    def run[T](self, look: Look[T], rehearse: Look[object] | None) -> T:
+        """Call `look` under the histories' locks.
 
-    def needed(self, history: History) -> Iterator[int]:
-        return (id_ for id_ in reversed(history.pending) if not self.holds(history, id_))
+        `rehearse` must search for the same texts as `look`, with no side effect. That lets a
+        remote model embed them beforehand, so that no lock is held while it answers.
+        """
+        indexer = self._reader.indexer
+        if indexer.is_local or rehearse is None:
+            embedders = [self._attempt(partial(self._prepare, it)) for it in self.histories]
+            embeds = [self._embed_on_demand(embedder) for embedder in embedders]
+        else:
+            embedders = [None for _ in self.histories]
+            embeds = [self._embed_ahead(indexer.main, rehearse)] * len(self.histories)
+        with self._locked():
+            names = [it.name if it and indexer.is_local else None for it in embedders]
+            return look(self._sources([partial(self._search, it) for it in embeds], names))
+
+    def without_search[T](self, look: Look[T]) -> T:
+        """Call `look` with sources that cannot be searched, and so give only facts."""
+        with self._locked():
+            return look(self._sources([None] * len(self.histories)))
+
+    def fail(self, warning: str) -> None:
+        """Note a failure that the search goes on without."""
+        self.warnings[warning], self.error = None, warning
+
+    def _prepare(self, history: History) -> Embedder:
+        """Find the user's model and its vectors, and embed a small backlog."""
+        indexer, config = self._reader.indexer, self._reader.config
+        with history.lock:
+            embedder = indexer.embedder_for(history)
+            if not history.texts:
+                return embedder
+        embedder.load(config.timeout if embedder is indexer.main else config.wait)
+        model = embedder.fingerprint()
+        with history.lock:
+            history.use_model(model)
+            backlog = len(list(islice(self._wanted(history), SMALL_BACKLOG + 1)))
+        seconds = config.timeout if indexer.is_local else config.wait
+        catch_up = partial(indexer.catch_up, history, embedder, self._wanted, seconds=seconds)
+        if backlog > SMALL_BACKLOG or (backlog and self._attempt(catch_up) is False):
+            self.warnings[BACKLOG] = None
+        return embedder
+
+    def _embed_on_demand(self, embedder: Embedder | None) -> Embed:
+        return cache(lambda text: embedder and self._attempt(partial(embedder.query, text)))
+
+    def _embed_ahead(self, embedder: Embedder, rehearse: Look[object]) -> Embed:
+        texts: dict[str, None] = {}
+
+        def note(history: History, text: str, among: Mask | None) -> tuple[Scores, Scores]:
+            texts[_as_query(text)] = None
+            return _no_scores(history), _no_scores(history)
+
+        with self._locked():
+            rehearse(self._sources([note] * len(self.histories)))
+            behind = [it for it in self.histories if any(True for _ in self._wanted(it))]
+            behind += [it for it in self.histories if not (it.model or it in behind)]
+        if not (questions := list(filter(None, texts))):
+            return lambda text: None
+        start = self._reader.timed_calls.start
+        vectors = {text: start(partial(embedder.query, text)) for text in questions}
+        for prepared in [start(partial(self._prepare, history)) for history in behind]:
+            self._attempt(prepared)
+        return {text: self._attempt(vector) for text, vector in vectors.items()}.get
+
+    def _attempt[T](self, work: Callable[[], T]) -> T | None:
+        try:
+            return work()
+        except (RecallError, StoreError) as error:  # The store may refuse the vectors.
+            self.fail(f"some messages were searched by keyword only: {error}")
+            return None
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with ExitStack() as locks:
+            for history in sorted(self.histories, key=lambda it: it.owner):
+                locks.enter_context(history.lock)
+            yield
+
+    def _sources(
+        self,
+        searches: Sequence[Callable[..., tuple[Scores, Scores]] | None],
+        models: Sequence[str | None] = (),
+    ) -> list[Source]:
+        sources = []
+        for index, (history, search) in enumerate(zip(self.histories, searches, strict=True)):
+            model = models[index] if models else None
+            shared_by = user_id_of(history.owner) if index else None
+            bound = partial(search, history) if search else None
+            sources.append(Source(history.table, bound, model, shared_by))
+        return sources
+
+    def _search(
+        self, embed: Embed, history: History, text: str, among: Mask | None
+    ) -> tuple[Scores, Scores]:
+        mask, text = history.table.mask() if among is None else among, _as_query(text)
+        if not (text and mask.any()):
+            return _no_scores(history), _no_scores(history)
+        first_rows = np.array(history.first_rows, np.intp)
+        keywords = query_vector(text, history.table.languages)
+        query = IndexQuery(embed(text), keywords, self._depth, *_row_filter(first_rows, mask))
+        found = self._reader.index.search(history, query)
+        if found.warning:
+            self.fail(found.warning)
+        return _by_row(found.dense, first_rows, mask), _by_row(found.keywords, first_rows, mask)
 
 
 class Reader:
-    def __init__(
-        self, indexer: Indexer, embedder: Embedder, rerank: Rerank | None, timeout: float
-    ) -> None:
-        self._indexer, self._embedder = indexer, embedder
-        self._rerank, self._timeout = rerank, timeout
-        self._paused_until, self._failure = 0.0, ""
+    """What all readings share."""
 
-    def recall(self, history: History, window: InWindow, select: Select) -> Recalled:
-        """A failing index, embedder or postprocessor costs passages and a warning, no more."""
-        with history.lock:
-            if window.holds_all(history):
-                return select(history.table, None, None)
-        started = time.monotonic()
-        if started < self._paused_until:
-            failure = self._failure
-        else:
-            try:
-                try:
-                    return self._recall(history, window, select)
-                except StaleIndex:
-                    return self._recall(history, window, select)
-            except RecallError as error:
-                failure = self._failure = f"earlier messages were not recalled: {error}"
-                if time.monotonic() > started + self._timeout / 2:
-                    self._paused_until = time.monotonic() + PAUSE_SECONDS
-        log.warning("%s", failure)
-        with history.lock:
-            return _warned(select(history.table, None, None), failure)
-
-    def search(self, history: History, query: str, limit: int, only: SearchFilter) -> list[Hit]:
-        def look(source: Source) -> list[Hit]:
-            return find(
-                [source], query, limit, now=datetime.now(UTC), only=only, rerank=self._rerank
-            )
-
-        return self.inspect(history, look, max(limit, SEARCH_DEPTH))
-
-    def inspect[T](self, history: History, look: Look[T], depth: int = SEARCH_DEPTH) -> T:
-        def attempt() -> T:
-            while True:
-                self._indexer.catch_up(history)
-                with history.lock:
-                    if not history.rows:
-                        return look(Source(history.table, _search_nothing))
-                    if points := history.points:  # Else a removal came in between.
-                        search = searcher(history, points, self._embedder, depth=depth)
-                        return look(Source(history.table, search, self._embedder.name))
-
-        try:
-            return attempt()
-        except StaleIndex:
-            return attempt()
-
-    def resume(self) -> None:
-        """The index and the embedder were just seen to work."""
-        self._paused_until = 0
-
-    def _recall(self, history: History, window: InWindow, select: Select) -> Recalled:
-        warnings: list[str] = []
-        self._embedder.load()
-        deadline = time.monotonic() + self._timeout
-        while True:
-            is_late = time.monotonic() >= deadline
-            points = history.points and self._indexer.open()
-            with history.lock:
-                if not history.rows:
-                    return select(history.table, None, None)
-                if points and points is history.points:
-                    if not (is_behind := is_waiting(history, window.needed)) or is_late:
-                        search = searcher(history, points, self._embedder, timeout=self._timeout)
-                        rerank = self._rerank and partial(_try_rerank, self._rerank, warnings)
-                        recalled = select(history.table, search, rerank)
-                        return _warned(recalled, *warnings, *[BACKLOG] * is_behind)
-                elif is_late:
-                    raise RecallError(f"indexing took over {self._timeout:g} s (recall.timeout)")
-            self._catch_up(history, window.needed, deadline)
-
-    def _catch_up(self, history: History, needed: Needed, deadline: float) -> None:
-        work = partial(self._indexer.catch_up, history, needed, lambda: time.monotonic() > deadline)
-        with suppress(TooSlow):
-            within(deadline - time.monotonic(), work, "indexing")
+    def __init__(self, indexer: Indexer, index: Index, config: RecallConfig) -> None:
+        self.indexer, self.index, self.config = indexer, index, config
+        self.timed_calls = TimedCalls(config.wait, config.timeout)
 
 
-def _search_nothing(text: str, among: Mask | None) -> tuple[Scores, Scores]:
-    return np.empty(0, np.float32), np.empty(0, np.float32)
+def _as_query(text: str) -> str:
+    return "" if text.isspace() else storable_text(text[:MAX_QUERY_CHARS])
 
 
-def _try_rerank(rerank: Rerank, warnings: list[str], question: str, hits: list[Hit]) -> list[Hit]:
-    try:
-        return rerank(question, hits)
-    except RecallError as error:
-        log.warning("%s", error)
-        warnings.append(str(error))
-        return hits
+def _row_filter(first_rows: np.ndarray, mask: Mask) -> tuple[list[int] | None, list[int]]:
+    """The first rows to search, or else those to leave out: whichever are fewer."""
+    if mask.all():
+        return None, []
+    allowed = np.zeros(len(mask), bool)
+    allowed[first_rows[mask]] = True
+    hidden = np.flatnonzero(~allowed & (first_rows == np.arange(len(mask))))
+    if np.count_nonzero(allowed) < len(hidden):
+        return np.flatnonzero(allowed).tolist(), []
+    return None, hidden.tolist()
 
 
-def _warned(recalled: Recalled, *warnings: str) -> Recalled:
-    return replace(recalled, warnings=(*recalled.warnings, *warnings)) if warnings else recalled
+def _no_scores(history: History) -> Scores:
+    return np.full(len(history.table), np.nan, np.float32)
+
+
+def _by_row(scored: Scored, first_rows: np.ndarray, mask: Mask) -> Scores:
+    scores = np.full(len(mask), np.nan, np.float32)
+    if scored:
+        rows, values = zip(*scored, strict=True)
+        scores[list(rows)] = values
+    return np.where(mask, scores[first_rows], np.float32(np.nan))

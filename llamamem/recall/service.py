@@ -1,8 +1,10 @@
-"""Recall as the engine sees it: what to put in a prompt, searches, and keeping the index fit."""
+"""Recall as the engine sees it: what to put in a prompt, searches, and the upkeep of vectors."""
 
-import time
-from collections.abc import Collection, Sequence
-from datetime import datetime
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,44 +12,40 @@ from llama_index.core.base.embeddings.base import BaseEmbedding
 
 from llamamem.config.schema import RecallConfig
 from llamamem.errors import InputError, RecallError
-from llamamem.recall.embedding import LlamaIndexEmbedder
-from llamamem.recall.index.contract import Index, tenant_of
-from llamamem.recall.indexer import Indexer, Progress
-from llamamem.recall.local_model import LocalEmbedder
+from llamamem.recall.backlog import Backlog, IndexStatus, Progress
+from llamamem.recall.history import Histories, History
+from llamamem.recall.index.interface import Index
+from llamamem.recall.indexer import Indexer, newest_first
+from llamamem.recall.passages import Passage
 from llamamem.recall.query import RecallQuery
-from llamamem.recall.ranking.search import Rerank
+from llamamem.recall.ranking.search import find
 from llamamem.recall.ranking.select import select
-from llamamem.recall.ranking.source import Search, Source
-from llamamem.recall.reader import InWindow, Look, Reader
+from llamamem.recall.ranking.source import SEARCH_DEPTH, Source
+from llamamem.recall.reader import Reader, Reading
 from llamamem.recall.rerank import reranker
-from llamamem.recall.table import KINDS, PassageTable, SearchFilter
-from llamamem.recall.upkeep import CLOSE_SECONDS, Upkeep
+from llamamem.recall.table import KINDS, SearchFilter
 from llamamem.records.prompt import Hit, Kind, Recalled
 from llamamem.repository.core import Repository, Written
-from llamamem.repository.lists import (
-    FACT_EDITS,
-    FACTS,
-    MESSAGES,
-    SUMMARIES,
-)
+from llamamem.repository.leases import Leases
+from llamamem.repository.lists import FACT_EDITS, FACTS, MESSAGES, SUMMARIES, VECTOR_KINDS, ListKind
 from llamamem.runtime.tracing import span
-from llamamem.runtime.worker import Worker
 
 if TYPE_CHECKING:
     from llama_index.core.postprocessor.types import BaseNodePostprocessor
 
-# New text waits a moment, so that a busy user's turns are embedded together.
-INDEX_DELAY_SECONDS = 0.5
-# After this long on one user, the background turns to the others.
-SLICE_SECONDS = 1.0
-# By then an erasure has ended, one way or the other.
-ERASE_SECONDS = 10.0
+log = logging.getLogger("llamamem")
+
+# A reply does not wait for the vectors of under this share of a history. They follow in a moment.
+NEGLIGIBLE_SHARE = 0.02
 
 
 class Recall:
+    """Finds what bears on a question in a user's memory. It is safe to call from many threads."""
+
     def __init__(
         self,
         repository: Repository,
+        leases: Leases,
         config: RecallConfig,
         *,
         folder: Path | None,
@@ -55,173 +53,226 @@ class Recall:
         embed_model: BaseEmbedding | None = None,
         postprocessors: Sequence[BaseNodePostprocessor] = (),
     ) -> None:
-        """Opens nothing. With no `folder`, the embedded index is temporary."""
-        self._repository, self._config, self._max_facts = repository, config, max_facts
-        embedder = (
-            LlamaIndexEmbedder(embed_model) if embed_model else LocalEmbedder(config.embedding)
-        )
-        self._model_name = embedder.name
+        """Opens nothing. With no `folder`, the embedded index goes in the temporary folder."""
+        self._config, self._max_facts = config, max_facts
         self.token_limit = config.token_limit
-        self._index = _index_for(config, folder)
         # Whether recall is sure to be all work and no waiting for a server.
         self.is_local = config.enabled and not (embed_model or config.url or postprocessors)
-        kinds: list[Any] = [MESSAGES, SUMMARIES] * config.enabled + [FACTS, FACT_EDITS] * bool(
-            max_facts
-        )
-        self._indexer = Indexer(
-            repository,
-            self._index,
-            embedder,
-            kinds,
-            on_open=lambda: self._upkeep.watch(),
-            on_pending=self.notice,
-            on_stale=self.after_removal,
-        )
-        self._reader = Reader(self._indexer, embedder, reranker(postprocessors), config.timeout)
-        self._upkeep: Upkeep = Upkeep(self._index, self._indexer.prune)
-        self._worker: Worker[str] = Worker("indexing", self._index_slice)
-        self._noticed: set[str] = set()
+        self._kinds: set[ListKind[Any]] = {FACTS, FACT_EDITS} if max_facts else set()
+        if config.enabled:
+            self._kinds |= {MESSAGES, SUMMARIES, *VECTOR_KINDS}
+        self._histories = Histories(repository, self._kinds)
+        self._index = _index_for(config, folder, repository, self._histories)
+        indexer = Indexer(repository, leases, config.embedding, embed_model)
+        self._reader = Reader(indexer, self._index, config)
+        self._backlog = Backlog(repository, self._histories, indexer, self._index)
+        self._rerank = reranker(postprocessors)
+        # Why the last search fell short, if it did.
+        self._search_error: str | None = None
         repository.watch(self._on_written)
-        if self.purge_pending:
-            self._upkeep.watch()
 
     def recall(self, query: RecallQuery) -> Recalled:
         """What to send with the question. Only a failure of the store raises."""
-        user_id, session_id, shortened = query.owner, query.session_id, query.shortened
-        if not (self._config.enabled or self._max_facts):
+        if not self._kinds:
             return Recalled()
-
-        def choose(table: PassageTable, search: Search | None, rerank: Rerank | None) -> Recalled:
-            source = Source(table, search, self._model_name)
-            return select([source], query, max_facts=self._max_facts, rerank=rerank)
-
         with span("recall") as counts:
-            history = self._indexer.history(user_id)
-            if self._config.enabled:
-                in_window = InWindow(session_id, query.window_start, shortened)
-                recalled = self._reader.recall(history, in_window, choose)
-            else:
-                with history.lock:
-                    recalled = choose(history.table, None, None)
-            if recalled.warnings:
-                self.notice(user_id)
+            recalled = self._recall(self._histories_of(query.owner, query.shared), query)
             counts.update(hits=len(recalled.hits), tokens=recalled.tokens)
         return recalled
 
     def search(
         self,
         query: str,
-        user_id: str,
+        owner: str,
         limit: int = 5,
         *,
         session_id: str | None = None,
         kind: Kind | Collection[Kind] | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
+        where: Mapping[str, Any] | None = None,
+        min_relevance: float = 0.0,
+        now: datetime | None = None,
+        shared: Sequence[str] = (),
     ) -> list[Hit]:
-        """The best hits, after waiting until all of the user's text is indexed."""
+        """The best hits. Text that has no vector after a brief wait is searched by keyword."""
         self._check_enabled()
         kinds = [kind] if isinstance(kind, str) else kind
         if unknown := [kind for kind in kinds or () if kind not in KINDS]:
             raise InputError(f"kind must be one of {', '.join(KINDS)}, not {unknown[0]!r}")
+        only = SearchFilter(
+            session_id=session_id, kinds=kinds, since=since, until=until, where=where
+        )
+        look = partial(
+            find,
+            text=query,
+            limit=limit,
+            now=now or datetime.now(UTC),
+            only=only,
+            min_relevance=min_relevance,
+        )
         with span("search") as counts:
-            hits = self._reader.search(
-                self._indexer.history(user_id),
-                query,
-                limit,
-                SearchFilter(session_id=session_id, kinds=kinds, since=since, until=until),
-            )
+            histories = self._histories_of(owner, shared)
+            reading = Reading(self._reader, histories, newest_first, max(limit, SEARCH_DEPTH))
+            hits = self._run(reading, partial(look, rerank=self._rerank), look)
             counts["hits"] = len(hits)
         return hits
 
-    def inspect[T](self, user_id: str, look: Look[T]) -> T:
-        """Call `look` with the user's passages and their raw search, once all are indexed."""
+    def similar_facts(self, owner: str, text: str, limit: int) -> list[str]:
+        """The ids of the current facts closest to `text`, closest first. Empty if recall is off."""
+        if not (self._config.enabled and self._max_facts):
+            return []
+
+        def look(sources: list[Source]) -> list[str]:
+            only = SearchFilter(kinds=["fact"])
+            hits = find(sources, text, limit, now=datetime.now(UTC), only=only)
+            return [hit.source_id for hit in hits]
+
+        def facts(history: History) -> Iterator[int]:
+            passages = history.table.passages
+            return (key for key, row in history.pending.items() if passages[row].kind == "fact")
+
+        reading = Reading(self._reader, self._histories_of(owner), facts, max(limit, SEARCH_DEPTH))
+        return self._run(reading, look, look)
+
+    def inspect[T](self, owner: str, look: Callable[[Source], T]) -> T:
+        """Call `look` with the owner's passages and their raw search, once all are embedded."""
         self._check_enabled()
-        return self._reader.inspect(self._indexer.history(user_id), look)
+        self._backlog.finish([owner])
+        reading = Reading(self._reader, self._histories_of(owner), newest_first, SEARCH_DEPTH)
+        return self._run(reading, lambda sources: look(sources[0]), None)
 
-    def notice(self, user_id: str) -> None:
-        """The user has new text: index it in the background."""
+    def notice(self, owner: str) -> None:
+        """The owner has new text: embed it in the background."""
         if self._config.enabled:
-            self._noticed.add(user_id)
-            self._worker.schedule(user_id, INDEX_DELAY_SECONDS)
+            self._backlog.add(owner)
 
-    def before_removal(self, user_id: str) -> None:
+    def before_removal(self, owner: str) -> None:
         """Leave word of an erasure, in case the process dies before `after_removal`."""
-        self._upkeep.mark(user_id, ERASE_SECONDS)
+        self._index.before_removal(owner)
 
-    def after_removal(self, user_id: str) -> None:
-        """Quick, and takes no user's lock, so it is safe from inside a read of the store."""
-        self._upkeep.mark(user_id)
+    def after_removal(self, owner: str) -> None:
+        """The owner has lost text: clear it from the index and from memory. This does no I/O."""
+        self._index.after_removal(owner)
+        if not self._config.enabled:
+            self._histories.forget(owner)
+        elif owner in self._histories:
+            self._backlog.add(owner)
 
     @property
     def purge_pending(self) -> bool:
-        """Whether removed vectors may still be in the index."""
-        return bool(self._index.markers())
+        """Whether text that this process removed may still have points in its index."""
+        return self._index.purge_pending
 
     def purge(self) -> None:
-        """Get removed vectors out now. Other processes get `recall.timeout` to do the same."""
-        self._upkeep.purge(self._config.timeout)
+        """Get the points of removed text out of the index now."""
+        self._index.purge()
 
-    def flush(self, progress: Progress | None = None) -> None:
-        """Finish all purging and indexing, or raise what prevents it."""
+    def status(self) -> IndexStatus:
+        """The backlog, and what is failing. It makes no request."""
+        status = self._backlog.status()
+        error = status.error or self._index.purge_error or self._search_error
+        return replace(status, error=error, purge_pending=self.purge_pending)
+
+    def flush(
+        self, progress: Progress | None = None, owners: Callable[[str], bool] | None = None
+    ) -> None:
+        """Finish all purging and embedding, or raise what prevents it. `owners` picks whose."""
         self.purge()
         if self._config.enabled:
-            user_ids = self._repository.owners()
-            if user_ids and self._index.is_spare():
-                served = set(self._indexer.histories.keys())
-                user_ids = [it for it in user_ids if it in self._noticed or tenant_of(it) in served]
-            self._indexer.catch_up_all(user_ids, progress)
-            self._indexer.mark_departed()
-            self._reader.resume()
-        self._upkeep.purge()  # Catching up may have found more that has gone.
-        self._index.save()
+            self._backlog.finish(list(filter(owners, self._backlog.owners())), progress)
+        self._search_error = None
 
-    def reindex(self, progress: Progress | None = None) -> int:
-        """Embed everything anew, and return the number of points."""
+    def reindex(self, progress: Progress | None = None, scope: str = "") -> int:
+        """Embed the text of all users in `scope` anew, and return the number of passages."""
         self._check_enabled()
-        self._indexer.open().discard()
-        user_ids = self._repository.owners()
-        self._indexer.catch_up_all(user_ids, progress)
-        self._index.save()
-        return sum(len(self._indexer.history(user_id).rows) for user_id in user_ids)
+        return self._backlog.redo(scope, progress)
 
     def close(self) -> None:
-        """Prompt: what is not yet indexed is indexed when it is next needed."""
-        if not self._worker.closed:
-            self._worker.close(CLOSE_SECONDS)
-            self._upkeep.close()
-            self._index.close()
+        """Stop promptly. What has no vector yet is embedded by whoever next needs it."""
+        self._backlog.close()
+        self._index.close()
+
+    def _histories_of(self, owner: str, shared: Sequence[str] = ()) -> list[History]:
+        return [self._histories.get(it) for it in dict.fromkeys([owner, *shared])]
+
+    def _recall(self, histories: list[History], query: RecallQuery) -> Recalled:
+        def wanted(history: History) -> Iterator[int]:
+            if len(history.pending) > NEGLIGIBLE_SHARE * len(history.texts):
+                for key, row in reversed(history.pending.items()):
+                    if history is not own or not _is_in_window(history.table.passages[row], query):
+                        yield key
+
+        def try_rerank(question: str, hits: list[Hit]) -> list[Hit]:
+            try:
+                return self._rerank(question, hits) if self._rerank else hits
+            except RecallError as error:
+                reading.fail(str(error))
+                return hits
+
+        own, look = histories[0], partial(select, query=query, max_facts=self._max_facts)
+        reading = Reading(self._reader, histories, wanted, SEARCH_DEPTH)
+        with own.lock:
+            has_more = not all(_is_in_window(passage, query) for passage in own.table.passages)
+        if self._config.enabled and (has_more or len(histories) > 1):
+            try:
+                reranked = partial(look, rerank=self._rerank and try_rerank)
+                recalled = self._run(reading, reranked, look)
+            except RecallError as error:
+                reading.warnings[f"earlier messages were not recalled: {error}"] = None
+                recalled = reading.without_search(look)
+        else:
+            recalled = reading.without_search(look)
+        if reading.warnings:
+            recalled = replace(recalled, warnings=(*recalled.warnings, *reading.warnings))
+        return recalled
+
+    def _run[T](
+        self,
+        reading: Reading,
+        look: Callable[[list[Source]], T],
+        rehearse: Callable[[list[Source]], object] | None,
+    ) -> T:
+        try:
+            return reading.run(look, rehearse)
+        except RecallError as error:
+            reading.error = str(error)
+            raise
+        finally:
+            if reading.error and reading.error != self._search_error:
+                log.warning("recall fell short: %s", reading.error)
+            self._search_error = reading.error
+            for history in reading.histories:
+                if history.pending:
+                    self._backlog.add(history.owner)
 
     def _on_written(self, written: Written) -> None:
         if written.is_removal:
             self.after_removal(written.owner)
-        self.notice(written.owner)
-
-    def _index_slice(self, user_id: str) -> float | None:
-        self._noticed.discard(user_id)
-        end = time.monotonic() + SLICE_SECONDS
-        is_done = False
-        try:
-            is_done = self._indexer.catch_up(
-                self._indexer.history(user_id),
-                should_stop=lambda: self._worker.closed or time.monotonic() > end,
-                on_added=lambda _: self._reader.resume(),
-            )
-        finally:
-            if not is_done:
-                self._noticed.add(user_id)
-        return None if is_done else 0
+        elif any(list_id.kind in self._kinds for list_id in written.lists):
+            self.notice(written.owner)
 
     def _check_enabled(self) -> None:
         if not self._config.enabled:
             raise RecallError("recall is switched off (recall.enabled is false)")
 
 
-def _index_for(config: RecallConfig, folder: Path | None) -> Index:
-    if config.url:
-        from llamamem.recall.index.server import ServerIndex
+def _is_in_window(passage: Passage, query: RecallQuery) -> bool:
+    return (
+        bool(passage.role)
+        and passage.session_id == query.session_id
+        and passage.position >= query.window_start
+        and passage.source_id not in query.shortened
+    )
 
-        return ServerIndex(config, folder)
+
+def _index_for(
+    config: RecallConfig, folder: Path | None, repository: Repository, histories: Histories
+) -> Index:
+    if config.url:
+        from llamamem.recall.index.qdrant_server import ServerIndex
+
+        return ServerIndex(config, repository, histories)
     from llamamem.recall.index.embedded import EmbeddedIndex
 
     return EmbeddedIndex(folder)

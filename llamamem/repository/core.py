@@ -17,6 +17,7 @@ from llamamem.repository.lists import (
     Span,
     Stored,
     parse_list_name,
+    stale_note_vectors,
 )
 from llamamem.repository.names import BOOKKEEPING
 from llamamem.repository.retrying import until_committed
@@ -103,6 +104,7 @@ class Repository:
         fence of the turn that is calling, has been crossed. `is_quiet` tells no listener.
         """
         self._prepare(owner)
+        asked, changes = len(changes), (*changes, *stale_note_vectors(changes))
         writes = [
             Write(it.name, it.kind.encode(records), keep, expect)
             for it, records, keep, expect in changes
@@ -120,7 +122,7 @@ class Repository:
         versions = fence.guard(write) if fence else write(None)
         if not is_quiet:
             self._tell(Written(owner, changed, is_removal))
-        return versions[:-1]
+        return versions[:asked]
 
     def changes(
         self, owner: str, since: Version | None

@@ -4,12 +4,14 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from llamamem.records.session import SessionDetails
+from llamamem.records.vectors import without_sources
 from llamamem.repository.core import Repository
 from llamamem.repository.lists import (
     APPROVALS,
     DETAILS,
     DOCUMENTS,
     FACTS,
+    MESSAGE_VECTORS,
     PROMPTS,
     SUMMARIES,
     Change,
@@ -25,6 +27,8 @@ class Removal(NamedTuple):
     keep: int
     # The ids of the messages that are no longer anywhere in the session.
     gone: Collection[str]
+    # The ids of those that stay, but with other content.
+    edited: Collection[str] = ()
 
 
 def _details(records: list[SessionDetails], removal: Removal) -> list[SessionDetails]:
@@ -39,6 +43,9 @@ SURVIVORS: dict[ListKind[Any], Callable[[list[Any], Removal], Sequence[Any]]] = 
         it.up_to(removal.keep) for it in batches if it.start < removal.keep
     ],
     DETAILS: _details,
+    MESSAGE_VECTORS: lambda items, removal: without_sources(
+        items, [*removal.gone, *removal.edited]
+    ),
     PROMPTS: lambda records, removal: [
         it
         for it in records

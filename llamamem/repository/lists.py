@@ -86,7 +86,13 @@ FACTS = ListKind("facts", FactBatch)
 PROMPTS = ListKind("prompts", PromptRecord, is_journalled=False)
 DOCUMENTS = ListKind("documents", SeenDocuments, is_journalled=False)
 APPROVALS = ListKind("approvals", Approval)
+# Packed `VectorBatch`es: of the session's messages, and of its summaries and facts. The user's own
+# list of note vectors is for the facts that were added by hand.
+MESSAGE_VECTORS = ListKind("vectors", bytes)
+NOTE_VECTORS = ListKind("note-vectors", bytes)
+VECTOR_KINDS = (MESSAGE_VECTORS, NOTE_VECTORS)
 SESSION_KINDS: tuple[ListKind[Any], ...] = (
+    *VECTOR_KINDS,
     *(MESSAGES, STATE, DETAILS, SUMMARIES, FACTS, PROMPTS, DOCUMENTS, APPROVALS),
 )
 # Each user has these.
@@ -99,6 +105,14 @@ def parse_list_name(name: str) -> ListId[Any]:
     """The list that has this name in a store."""
     kind, has_session, session = name.partition(":")
     return ListId(name, _KINDS.get(kind, _UNKNOWN), decode_id(session) if has_session else None)
+
+
+def stale_note_vectors(changes: Sequence[Change]) -> list[Change]:
+    """The changes that remove the vectors of any summaries and facts that `changes` cut."""
+    cut = [it.list_id for it in changes if it.keep is not None]
+    notes = [it for it in cut if it.kind in (SUMMARIES, FACTS, FACT_EDITS)]
+    stale = {NOTE_VECTORS.of(it.session_id) for it in notes} - {it.list_id for it in changes}
+    return [Change(list_id, keep=0) for list_id in stale]
 
 
 def shared_start(first: Sequence[object], second: Sequence[object]) -> int:

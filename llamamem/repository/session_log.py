@@ -195,7 +195,10 @@ class SessionLog:
         same = shared_start(old.messages, new)
         offset = old.messages[same].offset if same < len(old.messages) else old.end_offset
         gone = {message.id for message in old.messages} - {message.id for message in new}
-        removal = Removal(old.start + same, gone)
+        staying = {message.id: message.remembered_text for message in new[same:]}
+        others = [it for it in old.messages[same:] if it.id in staying]
+        edited = {it.id for it in others if it.remembered_text != staying[it.id]}
+        removal = Removal(old.start + same, gone, edited)
         return [
             Change(self._messages, place(new[same:], offset), removal.keep, old.version),
             *derived_changes(self.repository, self.owner, self.session_id, removal),

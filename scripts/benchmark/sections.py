@@ -36,10 +36,9 @@ _OFFLINE = {
 
 def fetch_embedding_model() -> None:
     """The one download, and only if llamamem has not made it before."""
-    from llamamem.config.schema import EmbeddingConfig
     from llamamem.recall.local_model import LocalEmbedder
 
-    LocalEmbedder(EmbeddingConfig()).load()
+    LocalEmbedder().load()
 
 
 def run_section(name: str, divisor: int, with_peers: bool) -> list[Table]:

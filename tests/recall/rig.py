@@ -1,8 +1,6 @@
-"""A `Recall` on a real store, wired as the engine wires it, for tests and their subprocesses."""
+"""An engine with no language model on a real store, for tests and their subprocesses."""
 
-import atexit
 import re
-import threading
 import time
 import zlib
 from datetime import UTC, datetime
@@ -11,13 +9,11 @@ import numpy as np
 from llama_index.core.base.embeddings.base import BaseEmbedding
 from pydantic import Field
 
-from llamamem.config.schema import RecallConfig
+from llamamem import create_engine
+from llamamem.recall.embedding import PROBE
 from llamamem.recall.query import RecallQuery
-from llamamem.recall.service import Recall
-from llamamem.records.convert import to_message
-from llamamem.repository.core import Repository
-from llamamem.repository.session_log import SessionLogs
-from llamamem.stores.sqlite import FileStore
+from llamamem.records.vectors import unpack
+from llamamem.repository.lists import VECTOR_KINDS
 
 SIZE = 64
 
@@ -26,6 +22,11 @@ def word_vector(text, seed=0):
     seeds = [[seed, zlib.crc32(word.encode())] for word in re.findall(r"\w+", text.lower())]
     vector = sum(np.random.default_rng(it).normal(size=SIZE) for it in seeds or [0])
     return (vector / np.linalg.norm(vector)).tolist()
+
+
+def stored_vector(text):
+    vector = np.float32(word_vector(text))
+    return np.rint(vector * 127 / np.abs(vector).max()).astype(np.int8)
 
 
 class Words(BaseEmbedding):
@@ -37,7 +38,8 @@ class Words(BaseEmbedding):
     hook: object = None
 
     def _get_text_embedding(self, text):
-        self.texts.append(text)
+        if text != PROBE:
+            self.texts.append(text)
         return self._embed(text)
 
     def _get_query_embedding(self, query):
@@ -52,34 +54,31 @@ class Words(BaseEmbedding):
 
 
 class Rig:
-    def __init__(self, folder, *, model=Words, index="index", postprocessors=(), **config):
-        self.store = FileStore(folder / "store")
-        self.repository = Repository(self.store, config.pop("ttl", None))
-        self.logs = SessionLogs(self.repository)
+    """User ids here are plain words, which are their own owner names."""
+
+    def __init__(self, folder, *, model=Words, index="index", postprocessors=(), **settings):
         self.model = model and model()
-        self.folder = index and folder / index
-        self.recall = Recall(
-            self.repository,
-            RecallConfig(**config),
-            folder=self.folder,
-            max_facts=5,
+        self.folder = folder / index
+        store = {"path": folder / "store", **settings.pop("store", {})}
+        # Long enough for a loaded machine. Tests of the wait set their own.
+        recall = {"path": self.folder, "wait": 60, "timeout": 60, **settings}
+        self.engine = create_engine(
+            {"llm": None, "store": store, "recall": recall},
             embed_model=self.model,
             postprocessors=postprocessors,
         )
-        atexit.register(self.close)
+        self.recall, self.logs = self.engine.recall, self.engine.logs
+        self.repository, self.close = self.logs.repository, self.engine.close
 
     def say(self, user_id, session_id, *texts, **fields):
-        messages = [to_message({"role": "user", "content": text, **fields}) for text in texts]
-        self.logs.log(user_id, session_id).append(messages)
+        messages = [{"role": "user", "content": text, **fields} for text in texts]
+        self.engine.add(messages, user_id, session_id)
 
     def erase(self, user_id, session_id=None):
-        self.recall.before_removal(user_id)
-        self.repository.erase(user_id, session_id)
-        self.recall.after_removal(user_id)
+        return self.engine.erase(user_id, session_id)
 
     def rewind(self, user_id, session_id, count):
-        log = self.logs.log(user_id, session_id)
-        log.rewrite(log.read(-count), [])
+        self.engine.session(user_id, session_id).rewind(count)
 
     def ask(self, user_id, question, session_id="new", window_start=0, **fields):
         window = self.logs.log(user_id, session_id).read(window_start).messages
@@ -92,45 +91,30 @@ class Rig:
     def find(self, user_id, query, limit=100, **filters):
         return [hit.text for hit in self.recall.search(query, user_id, limit, **filters)]
 
+    def scores(self, user_id, text):
+        """The raw cosines and BM25 scores, by row."""
+        return self.recall.inspect(user_id, lambda source: source.search(text, None))
+
+    def store_holds_vector(self, user_id, text):
+        lists = [it for it in self.repository.lists(user_id) if it.kind in VECTOR_KINDS]
+        items = [item for it in self.repository.read_many(user_id, lists) for item in it.records]
+        values = [vector.values for item in items for vector in unpack(item).vectors]
+        return stored_vector(text).tobytes() in values
+
     def files_hold(self, data):
-        files = [path for path in self.folder.rglob("*") if path.is_file()]
-        return any(data in path.read_bytes() for path in files)
+        """Reads only the start of each file, since the rest of these sparse files is empty."""
+        for path in [path for path in self.folder.rglob("*") if path.is_file()]:
+            try:
+                with path.open("rb") as file:
+                    if data in file.read(1 << 20):
+                        return True
+            except FileNotFoundError:  # A purge is under way.
+                continue
+        return False
 
     def files_hold_vector(self, text):
-        return self.files_hold(np.float32(word_vector(text)).astype(np.float16).tobytes())
-
-    def close(self):
-        atexit.unregister(self.close)
-        self.recall.close()
-        self.store.close()
-
-
-class Serialised:
-    """Makes the client's local mode act as a server: safe for threads, lasting, and with 404s."""
-
-    def __init__(self, client):
-        self.client, self.lock, self.is_down = client, threading.Lock(), False
-
-    def __getattr__(self, name):
-        from qdrant_client.http.exceptions import UnexpectedResponse
-
-        method = getattr(self.client, name)
-
-        def call(*args, **kwargs):
-            if self.is_down:
-                raise ConnectionError
-            with self.lock:
-                try:
-                    return method(*args, **kwargs)
-                except ValueError as error:
-                    if "not found" not in str(error):
-                        raise
-                    raise UnexpectedResponse(404, "Not Found", b"", None) from error
-
-        return call
-
-    def close(self):
-        pass
+        vector = stored_vector(text).astype(np.float32)
+        return self.files_hold((vector / np.linalg.norm(vector)).astype(np.float16)[:6].tobytes())
 
 
 def eventually(condition, seconds=60):

@@ -17,7 +17,7 @@ TEXTS = ["I'm trying to save $20k for a down payment", "My cat has fleas", "It r
 
 @pytest.fixture
 def embedder():
-    embedder = LocalEmbedder(EmbeddingConfig())
+    embedder = LocalEmbedder()
     embedder.load()
     return embedder
 
@@ -69,9 +69,9 @@ def test_a_forked_child_embeds_alike(embedder):
 
 FORK_WHILE_LOADING = """
 import os, signal, sys, threading, time
-from llamamem.recall.local_model import EmbeddingConfig, LocalEmbedder
+from llamamem.recall.local_model import LocalEmbedder
 import llamamem.recall.index.embedded
-embedder = LocalEmbedder(EmbeddingConfig())
+embedder = LocalEmbedder()
 threading.Thread(target=embedder.load).start()
 while "fastembed" not in sys.modules:
     time.sleep(0.001)

@@ -1,107 +1,163 @@
-"""One Qdrant Edge shard, in our terms. Every call holds the GIL, so each is kept short."""
+"""A Qdrant Edge shard that holds a few users' points. Its calls hold the GIL, so each is short."""
 
 import ctypes
-import os
-from collections.abc import Collection, Sequence
+import secrets
+import shutil
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
 import qdrant_edge as q
 
-from llamamem.recall.index.contract import DENSE, KEYWORDS, TENANT, Point, Query, Scored
+from llamamem.recall.embedding import as_floats
+from llamamem.recall.history import History
+from llamamem.recall.index.disguise import Disguise
+from llamamem.recall.index.interface import DENSE, KEYWORDS, TENANT, Found, IndexQuery, Scored
+from llamamem.recall.keywords import document_vector
 from llamamem.runtime.forking import restart_after_fork
 
-COPY_CHUNK = 256
-_NO_LIMIT = 2**31
+POINTS_PER_UPDATE = 128
+MIN_FREE_BYTES = 16_000_000
+# A point's id is its user's number in the shard, and below that its row.
+ROW_BITS = 32
 
 
-class Edge:
-    """Not safe for threads. Raises plain exceptions, and Rust's panics."""
+@dataclass(eq=False)
+class Resident:
+    """One generation of a history in a shard, and how much of it has been copied in."""
 
-    def __init__(self, path: Path, new_size: int | None = None) -> None:
-        """Load the shard at `path`, or create one for vectors of `new_size`."""
-        self.path = path
-        self._shard = _create(path, new_size) if new_size else q.EdgeShard.load(str(path))
+    history: History
+    generation: int
+    shard: Shard
+    number: int
+    texts: int = 0
+    embedded: int = 0
+
+    def __post_init__(self) -> None:
+        self.disguise = Disguise(self.history.owner, self.history.secret)
+        self.first_id = self.number << ROW_BITS
+        self.is_theirs = q.FieldCondition(TENANT, match=q.MatchValue(str(self.number)))
+
+
+class Shard:
+    """Edge keeps deleted points in its files, so none is ever deleted: the whole shard is.
+
+    Hold `lock` to search it. It raises plain exceptions, and Rust's panics.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        """Its files are made by the first search."""
+        self.path = folder / f"shard-{secrets.token_hex(6)}"
+        self.lock = threading.Lock()
+        self.residents: list[Resident] = []
+        self.last_use = time.monotonic()
+        self.is_deleted = False
+        self._edge: q.EdgeShard | None = None
+        # Of the dense vectors that it has a place for.
+        self._sizes: set[int] = set()
         restart_after_fork(self)
 
     def after_fork(self) -> None:
-        # Freeing a shard saves it, which in a child would write over the parent's files.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._shard))
+        """Freeing a shard saves it, which in a child would write over the parent's files."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._edge))
 
-    def tenants(self) -> set[str]:
-        hits = self._shard.facet(q.FacetRequest(TENANT, _NO_LIMIT, exact=True)).hits
-        return {str(hit.value) for hit in hits if hit.count}
-
-    def ids(self, tenant: str, among: Collection[int] | None) -> set[int]:
-        request = q.ScrollRequest(None, _NO_LIMIT, _filter(tenant, among), False, False)
-        records: list[Any] = self._shard.scroll(request)[0]
-        return {record.id for record in records}
-
-    def add(self, tenant: str, points: Sequence[Point]) -> None:
-        self._upsert(
-            [
-                q.Point(id_, {DENSE: dense, KEYWORDS: q.SparseVector(*keywords)}, {TENANT: tenant})
-                for id_, dense, keywords in points
-            ]
-        )
-
-    def remove(self, ids: Collection[int]) -> None:
-        self._shard.update(q.UpdateOperation.delete_points(list(ids)))
-
-    def search(self, tenant: str, query: Query) -> tuple[Scored, Scored]:
+    def search(self, resident: Resident, query: IndexQuery) -> Found:
+        """Copy in what is new in the resident's history, then search it."""
+        edge = self._edge = self._edge or self._create()
+        self._fill(edge, resident)
+        self.last_use, first_id = time.monotonic(), resident.first_id
+        # A user who has the shard to themselves needs no filter, which is quicker.
+        theirs: list[Any] = [resident.is_theirs] if len(self.residents) > 1 else []
+        own_idf = q.SearchParams(idf=q.IdfParams(q.Filter(theirs))) if theirs else None
+        if query.only is not None:
+            theirs = [*theirs, q.HasIdCondition({first_id + row for row in query.only})]
+        allowed = q.Filter(theirs) if theirs else None
         # Fetching more and dropping the unwanted is quicker than a filter that excludes them.
-        allowed, without = _filter(tenant, query.only), set(query.without)
-        limit = query.limit + len(without)
+        without = set(query.without)
 
         def best(vector: Any, using: str, params: q.SearchParams | None = None) -> Scored:
-            nearest = q.Query.Nearest(vector, using)
+            nearest, limit = q.Query.Nearest(vector, using), query.limit + len(without)
             request = q.QueryRequest(limit, query=nearest, filter=allowed, params=params)
-            points: list[Any] = self._shard.query(request)
-            return [(it.id, it.score) for it in points if it.id not in without][: query.limit]
+            points: list[Any] = edge.query(request)
+            scored = [(point.id - first_id, point.score) for point in points]
+            return [it for it in scored if it[0] not in without][: query.limit]
 
-        own_idf = q.SearchParams(idf=q.IdfParams(_filter(tenant)))
-        return best(query.dense, DENSE), best(q.SparseVector(*query.keywords), KEYWORDS, own_idf)
+        dense: Scored = []
+        if query.dense is not None and resident.embedded:
+            vector = resident.disguise.dense(query.dense).tolist()
+            dense = best(vector, _dense_name(len(vector)))
+        words = q.SparseVector(*resident.disguise.keywords(query.keywords))
+        return Found(dense, best(words, KEYWORDS, own_idf))
 
-    def copy_chunk(self, target: Edge, start: Any) -> Any:
-        """Copy a few points, from the id `start` on. Returns the next id, or None at the end."""
-        request = q.ScrollRequest(start, COPY_CHUNK, with_payload=True, with_vector=True)
-        page: tuple[list[Any], Any] = self._shard.scroll(request)
-        target._upsert([q.Point(record.id, record.vector, record.payload) for record in page[0]])
-        return page[1]
+    def delete(self) -> None:
+        """Remove its files, once the search in progress has ended."""
+        with self.lock:
+            self.is_deleted = True
+            # Closing saves the shard, and has nothing to wait for once the files are gone.
+            shutil.rmtree(self.path, ignore_errors=True)
+            self._edge = None
+            shutil.rmtree(self.path, ignore_errors=True)  # Windows deletes no open file.
 
-    def write_back(self) -> None:
-        """Wait for the disk without the GIL, so that `save` has little left to wait for."""
-        for path in self.path.rglob("*"):
-            if path.suffix in (".dat", ".mmap"):
-                with path.open("r+b") as file:
-                    os.fsync(file)
+    def _create(self) -> q.EdgeShard:
+        self._check_space()
+        self.path.mkdir()
+        config = q.EdgeConfig(
+            sparse_vectors={KEYWORDS: q.EdgeSparseVectorParams(modifier=q.Modifier.Idf)},
+            max_search_threads=1,
+            wal_enabled=False,
+        )
+        edge = q.EdgeShard.create(str(self.path), config)
+        by_tenant = q.KeywordIndexParams(is_tenant=True)
+        edge.update(q.UpdateOperation.create_field_index(TENANT, by_tenant))
+        return edge
 
-    def save(self) -> None:
-        self._shard.flush()
+    def _fill(self, edge: q.EdgeShard, resident: Resident) -> None:
+        history, first_id = resident.history, resident.first_id
+        new_texts = history.texts[resident.texts :]
+        first_new = new_texts[0] if new_texts else len(history.table)
+        late_vectors = [row for row in history.embedded[resident.embedded :] if row < first_new]
+        if new_texts or late_vectors:
+            self._check_space()
+        payload = {TENANT: str(resident.number)}
+        for rows in batched(new_texts, POINTS_PER_UPDATE, strict=False):
+            dense = self._dense_vectors(edge, resident, rows)
+            points = []
+            for row in rows:
+                words = resident.disguise.keywords(document_vector(history.text(row)))
+                vectors: Any = {KEYWORDS: q.SparseVector(*words), **dense.get(row, {})}
+                points.append(q.Point(first_id + row, vectors, payload))
+            edge.update(q.UpdateOperation.upsert_points(points))
+        for rows in batched(late_vectors, POINTS_PER_UPDATE, strict=False):
+            dense = self._dense_vectors(edge, resident, rows)
+            updates = [q.PointVectors(first_id + row, it) for row, it in dense.items()]
+            edge.update(q.UpdateOperation.update_vectors(updates))
+        resident.texts, resident.embedded = len(history.texts), len(history.embedded)
 
-    def close(self) -> None:
-        self._shard.close()
+    def _dense_vectors(
+        self, edge: q.EdgeShard, resident: Resident, rows: Iterable[int]
+    ) -> dict[int, dict[str, Any]]:
+        """By row, for the rows that have one."""
+        stored = {row: it for row in rows if (it := resident.history.vector(row))}
+        if not stored:
+            return {}
+        matrix: Sequence[Any] = list(resident.disguise.dense(as_floats(list(stored.values()))))
+        name, size = _dense_name(len(matrix[0])), len(matrix[0])
+        if size not in self._sizes:
+            half, cosine = q.VectorStorageDatatype.Float16, q.Distance.Cosine
+            edge.update(q.UpdateOperation.create_dense_vector(name, size, cosine, datatype=half))
+            self._sizes.add(size)
+        # Edge reads a memory view twice as fast as an array, or as making a list of it.
+        return {row: {name: memoryview(it)} for row, it in zip(stored, matrix, strict=True)}
 
-    def _upsert(self, points: list[q.Point]) -> None:
-        self._shard.update(q.UpdateOperation.upsert_points(points))
+    def _check_space(self) -> None:
+        """Edge writes through memory maps, where a full disk kills the process."""
+        if shutil.disk_usage(self.path.parent).free < MIN_FREE_BYTES:
+            raise OSError("its disk is almost full")
 
 
-def _create(path: Path, size: int) -> q.EdgeShard:
-    half = q.VectorStorageDatatype.Float16
-    config = q.EdgeConfig(
-        vectors={DENSE: q.EdgeVectorParams(size, q.Distance.Dot, datatype=half)},
-        sparse_vectors={KEYWORDS: q.EdgeSparseVectorParams(modifier=q.Modifier.Idf)},
-        max_search_threads=1,
-        # The chat store is the log. A second one would triple the files.
-        wal_enabled=False,
-    )
-    shard = q.EdgeShard.create(str(path), config)
-    shard.update(q.UpdateOperation.create_field_index(TENANT, q.KeywordIndexParams(is_tenant=True)))
-    return shard
-
-
-def _filter(tenant: str, only: Collection[int] | None = None) -> q.Filter:
-    must: list[Any] = [q.FieldCondition(TENANT, match=q.MatchValue(tenant))]
-    if only is not None:
-        must.append(q.HasIdCondition(set(only)))
-    return q.Filter(must)
+def _dense_name(size: int) -> str:
+    return f"{DENSE}-{size}"

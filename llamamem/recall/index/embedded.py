@@ -1,173 +1,182 @@
-"""The embedded index. A shard takes one process at a time, so the folder has numbered slots.
+"""The embedded index: a bounded cache of the users whom this process has searched lately."""
 
-Each process owns the first free slot. Slots outlive their owners, so a restart finds its points.
-"""
-
-import itertools
-import logging
-import os
-import shutil
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Iterable
 from pathlib import Path
 
-from filelock import lock_descriptor
-
-from llamamem.errors import RecallError
-from llamamem.recall.index.contract import Fingerprint, Index, Points, Purge, StaleIndex
-from llamamem.recall.index.markers import delete_markers, due_markers, make_private_folder
-from llamamem.recall.index.shard import Shard, reporting
+from llamamem.errors import LlamaMemError, RecallError
+from llamamem.recall import history as histories
+from llamamem.recall.history import History
+from llamamem.recall.index.cache_folder import CacheFolder, clear_abandoned
+from llamamem.recall.index.edge import Resident, Shard
+from llamamem.recall.index.interface import Found, Index, IndexQuery
 from llamamem.runtime.forking import restart_after_fork
+from llamamem.runtime.tracing import span
+from llamamem.runtime.worker import Worker
 
-log = logging.getLogger("llamamem")
-
-
-class Slot:
-    """One folder, and the lock on it. The lock ends with the process, however that ends."""
-
-    def __init__(self, folder: Path) -> None:
-        make_private_folder(folder)
-        self.folder = folder
-        self._file = (folder / "lock").open("ab")
-        self._identity = os.fstat(self._file.fileno())
-        restart_after_fork(self)
-
-    @classmethod
-    def take(cls, folder: Path) -> Slot | None:
-        slot = cls(folder)
-        if lock_descriptor(slot._file.fileno(), blocking=False):
-            return slot
-        slot.release()
-        return None
-
-    def is_held(self) -> bool:
-        """False once the folder was deleted, since another process can then lock a new one."""
-        with suppress(FileNotFoundError):
-            return os.path.samestat(self._identity, (self.folder / "lock").stat())
-        return False
-
-    def release(self) -> None:
-        self._file.close()
-
-    # Closing the child's copy leaves the parent's lock in place, and lets it end with the parent.
-    after_fork = release
+# Small users share a shard, since making one takes 30 ms. When one of them loses text the others
+# have to be copied in again, so shards stay small too.
+SHARED_POINTS = 2000
+SHARED_USERS = 200
+# Each takes a thread and some memory maps. Beyond this many, they grow instead.
+MAX_SHARDS = 32
+# How often it looks for text that other processes have removed.
+SWEEP_SECONDS = 15.0
+IDLE_SECONDS = 300.0
 
 
 class EmbeddedIndex(Index):
-    def __init__(self, folder: Path | None) -> None:
-        """With no folder, a temporary one is made on first use and deleted on `close`."""
-        self._lasting_folder = folder and folder.expanduser().absolute()
-        self._closed = False
+    """Qdrant Edge shards in a folder that is private to this process, and ends with it."""
+
+    def __init__(self, parent: Path | None) -> None:
+        """With no `parent`, the folder is made in the system's temporary folder."""
+        self._parent, self._is_temporary = parent or Path(tempfile.gettempdir()), parent is None
+        # Its keys are the owners who have lost text, and None for the sweep.
+        self._worker: Worker[str | None] = Worker("purging the index", self._work)
         self.after_fork()
         restart_after_fork(self)
+        self._clear_abandoned()
 
     def after_fork(self) -> None:
-        self._lock = threading.RLock()
-        self._folder = self._lasting_folder
-        self._slot: Slot | None = None
-        self._shard: Shard | None = None
+        """A child starts a cache of its own."""
+        self._lock = threading.Lock()
+        self._folder: CacheFolder | None = None
+        self._shards: list[Shard] = []
+        self._residents: dict[str, Resident] = {}
+        self._unpurged: set[Resident] = set()
 
-    def open(self, fingerprint: Fingerprint) -> Points:
-        slot, shard = self._slot, self._shard
-        is_ready = slot and shard and slot.is_held() and shard.has_files()
-        if is_ready and shard and fingerprint is shard.fingerprint:
-            return shard
-        with self._lock, reporting(self._folder):
-            slot = self._own_slot()
-            shard = self._own_shard(slot)
-            if shard.is_open and not fingerprint.matches(shard.fingerprint):
-                log.warning("the index has another model or version, and will be rebuilt")
-                shard.discard()
-            if not shard.is_open:
-                shard = self._shard = Shard.create(slot.folder, fingerprint)
-            shard.fingerprint = fingerprint
-            return shard
+    def search(self, history: History, query: IndexQuery) -> Found:
+        """Copy in what is new in the history, then search it. Hold the history's lock."""
+        may_retry = True
+        while True:
+            resident = None
+            try:
+                resident = self._resident(history)
+                with resident.shard.lock:
+                    if not resident.shard.is_deleted:
+                        return resident.shard.search(resident, query)
+            except BaseException as error:
+                # A Rust panic is not an `Exception`, and its class cannot be imported.
+                is_fault = isinstance(error, Exception) or type(error).__name__ == "PanicException"
+                if isinstance(error, LlamaMemError) or not is_fault:
+                    raise
+                self._drop([resident.shard] if resident else [])
+                if not may_retry:
+                    raise RecallError(f"the index in {self._parent} failed: {error}") from None
+                may_retry = False  # Once, since its files may merely have been deleted.
 
-    def is_spare(self) -> bool:
-        with self._lock, reporting(self._folder):
-            return self._own_slot().folder.name != "slot-0"
+    def after_removal(self, owner: str) -> None:
+        """The owner has lost text: drop their shard soon."""
+        if resident := self._residents.get(owner):
+            self._unpurged.add(resident)
+            self._worker.schedule(owner)
 
-    def private_tenants(self) -> set[str]:
-        with self._lock, reporting(self._folder), suppress(StaleIndex):
-            if self.marker_folders():
-                return self._own_shard(self._own_slot()).tenants()
-        return set()
+    @property
+    def purge_pending(self) -> bool:
+        """Whether text that this process removed may still be in its own folder."""
+        return bool(self._unpurged)
 
-    def needs_watching(self) -> bool:
-        return self._slot is not None or super().needs_watching()
+    def purge(self) -> None:
+        """Drop each shard that holds removed text, and the folders of dead processes."""
+        self._drop_outdated({*self._residents.copy().values(), *self._unpurged.copy()})
+        self._clear_abandoned()
 
-    def marker_folders(self) -> list[Path]:
-        with reporting(self._folder):
-            return sorted(self._folder.glob("slot-*")) if self._folder else []
-
-    def purge(self, purge: Purge) -> None:
-        for folder in self.marker_folders():
-            if not (markers := due_markers(folder, purge.due_by)) or purge.should_stop():
-                continue
-            with reporting(self._folder), self._borrow(folder) as shard:
-                if shard and _purge_shard(shard, {marker.tenant for marker in markers}, purge):
-                    delete_markers(markers)
-
-    def save(self, *, only_if_idle: bool = False) -> None:
-        if shard := self._shard:
-            with suppress(StaleIndex):
-                shard.save(only_if_idle=only_if_idle)
+    def clear(self) -> None:
+        """Drop all shards."""
+        self._drop(self._shards.copy())
 
     def close(self) -> None:
+        """Delete the cache."""
+        self._worker.close()
         with self._lock:
-            self._closed = True
-            self._leave()
-            if self._folder and not self._lasting_folder:
-                shutil.rmtree(self._folder, ignore_errors=True)
+            folder, self._folder = self._folder, None
+        self.clear()
+        self._unpurged.clear()
+        if folder:
+            folder.delete()
 
-    def _own_slot(self) -> Slot:
-        if self._closed:
+    def _resident(self, history: History) -> Resident:
+        known = self._residents.get(history.owner)
+        if known and known.history is history and known.generation == history.generation:
+            if len(history.texts) - known.texts > SHARED_POINTS:
+                self._drop(self._overflow(known.shard))
+            return known
+        self._drop([known.shard] if known else [])
+        with self._lock:
+            shard = self._shard_for(len(history.texts))
+            resident = Resident(history, history.generation, shard, len(shard.residents))
+            shard.residents.append(resident)
+            shard.last_use = time.monotonic()
+            self._residents[history.owner] = resident
+        self._worker.schedule(None, SWEEP_SECONDS)
+        self._drop(self._overflow(shard))
+        return resident
+
+    def _shard_for(self, points: int) -> Shard:
+        if self._worker.closed:
             raise RecallError("the index is closed")
-        if not (self._slot and self._slot.is_held()):
-            self._leave()
-            folder = self._folder = self._folder or Path(tempfile.mkdtemp(prefix="llamamem-"))
-            slots = (Slot.take(folder / f"slot-{number}") for number in itertools.count())
-            self._slot = next(filter(None, slots))
-        return self._slot
+        if newest := self._shards[-1:]:
+            has_room = _points(newest[0]) + points <= SHARED_POINTS
+            if has_room and len(newest[0].residents) < SHARED_USERS:
+                return newest[0]
+        if len(self._shards) >= MAX_SHARDS:
+            return min(self._shards, key=_points)
+        if not (self._folder and self._folder.is_held()):
+            if self._folder:
+                self._folder.delete()
+            self._folder = None
+            self._folder = CacheFolder(self._parent)
+        self._shards.append(Shard(self._folder.path))
+        return self._shards[-1]
 
-    def _own_shard(self, slot: Slot) -> Shard:
-        if not (self._shard and self._shard.has_files()):
-            if self._shard:
-                self._shard.close()
-            self._shard = Shard.load(slot.folder)
-        return self._shard
+    def _overflow(self, needed: Shard) -> list[Shard]:
+        """The shards that have to go for the cache to fit its bound, least recently used first."""
+        shards = sorted(self._shards.copy(), key=lambda it: (it is needed, it.last_use))
+        weights = [sum(it.history.weight for it in shard.residents) for shard in shards]
+        total, count = sum(weights), 0
+        while total > histories.CACHED_PASSAGES and count < len(shards) - 1:
+            total, count = total - weights[count], count + 1
+        return shards[:count]
 
-    @contextmanager
-    def _borrow(self, folder: Path) -> Iterator[Shard | None]:
-        """The shard in `folder`, unless another process owns it."""
-        with self._lock:
-            # Its own slot comes first, or this process could lock itself out of the best one.
-            own = self._own_slot()
-            shard = self._own_shard(own) if own.folder == folder else None
-        if shard or not (slot := Slot.take(folder)):
-            yield shard
-            return
-        try:
-            shard = Shard.load(folder)
-            yield shard
-        finally:
-            if shard:
-                shard.close()
-            slot.release()
+    def _drop(self, shards: Iterable[Shard]) -> None:
+        for shard in shards:
+            with self._lock:
+                self._shards = [it for it in self._shards if it is not shard]
+                for resident in shard.residents:
+                    if self._residents.get(resident.history.owner) is resident:
+                        del self._residents[resident.history.owner]
+            shard.delete()
+            self._unpurged.difference_update(shard.residents)
+            shard.residents = []  # They refer to it in turn, and hold their users' text.
 
-    def _leave(self) -> None:
-        if self._shard:
-            self._shard.close()
-        if self._slot:
-            self._slot.release()
-        self._slot = self._shard = None
+    def _drop_outdated(self, residents: Iterable[Resident]) -> None:
+        for resident in residents:
+            history, is_marked = resident.history, resident in self._unpurged
+            try:
+                with history.lock:
+                    history.refresh()
+                is_outdated = history.generation != resident.generation
+            except LlamaMemError:  # It cannot be shown to hold no erased text.
+                is_outdated = True
+            if is_outdated or is_marked:
+                with span("purge"):
+                    self._drop([resident.shard])
+                self._unpurged.discard(resident)
+
+    def _work(self, owner: str | None) -> float | None:
+        if owner is not None:
+            self._drop_outdated([it for it in self._unpurged.copy() if it.history.owner == owner])
+            return None
+        idle_since = time.monotonic() - IDLE_SECONDS
+        self._drop([shard for shard in self._shards.copy() if shard.last_use < idle_since])
+        self.purge()
+        return SWEEP_SECONDS if self._shards else None
+
+    def _clear_abandoned(self) -> None:
+        clear_abandoned(self._parent, is_shared=self._is_temporary)
 
 
-def _purge_shard(shard: Shard, tenants: set[str], purge: Purge) -> bool:
-    try:
-        purge.prune(shard, tenants)
-        return shard.compact(purge.should_stop)
-    except StaleIndex:  # There is no shard, or it was damaged and has deleted itself.
-        return not purge.should_stop()
+def _points(shard: Shard) -> int:
+    return sum(len(resident.history.texts) for resident in shard.residents)

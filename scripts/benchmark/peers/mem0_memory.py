@@ -22,7 +22,7 @@ def open_mem0(bench: Bench, model_url: str, with_bm25: bool) -> Any:
     if find_spec("spacy"):
         raise RuntimeError("with spaCy installed, Mem0 downloads a model: run this without spaCy")
     embedding = EmbeddingConfig()
-    ours = LocalEmbedder(embedding).query(_PROBE)  # Also makes the model known to fastembed.
+    ours = LocalEmbedder(embedding.model).query(_PROBE)  # Also makes the model known to fastembed.
     folder = bench.folder / f"mem0-{'bm25' if with_bm25 else 'dense'}"
     folder.mkdir()
     vectors = {"path": str(folder / "qdrant"), "embedding_model_dims": len(ours)}
