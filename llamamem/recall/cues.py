@@ -27,9 +27,6 @@ _PREFERENCE = word_set(
     "allergic allergy"
 )
 _CORRECTION = word_set("actually correction meant misspoke mistake wrong instead changed scratch")
-_DONE = word_set(
-    "successfully confirmed booked cancelled canceled processed submitted refunded issued filed"
-)
 # Words by which a speaker takes back something earlier, or says that it has ended.
 _CHANGE_WORDS = word_set(
     "anymore instead changed switched moved quit stopped finished completed done cancelled "
@@ -41,6 +38,7 @@ _CHANGE_PHRASES = (
 )  # fmt: skip
 _CHANGE = re.compile(rf"\b(?:{'|'.join(_CHANGE_WORDS)})\b|{'|'.join(_CHANGE_PHRASES)}")
 _SENTENCE_END = re.compile(r"(?<=[.!?。！？])\s|\n")
+_DIGIT = re.compile("[0-9]")
 _NAME = re.compile(r" (?<=[a-z] )[A-Z][a-z]")
 
 
@@ -54,7 +52,7 @@ class Cues(NamedTuple):
     names: int
     prefers: bool
     corrects: bool
-    reports: bool
+    has_number: bool
     asks: bool
 
 
@@ -63,14 +61,15 @@ def cues_in(text: str) -> Cues:
     text = text[:_READ_CHARS]
     words = plain_words(text)
     distinct = set(words)
+    addresses = (words.count("you") + words.count("your")) / (len(words) + 3)
     return Cues(
         not FIRST_PERSON.isdisjoint(distinct),
-        (words.count("you") + words.count("your")) / (len(words) + 3),
+        addresses or (text.count("你") + text.count("您")) / (len(text) / 2 + 3),
         not _TIME.isdisjoint(distinct),
         len(_NAME.findall(text)),
         not _PREFERENCE.isdisjoint(distinct),
         not _CORRECTION.isdisjoint(distinct),
-        not _DONE.isdisjoint(distinct),
+        bool(_DIGIT.search(text)),
         asks(text),
     )
 

@@ -15,9 +15,11 @@ KEYWORDS_VERSION = "5"
 
 Sparse = tuple[list[int], list[float]]
 
-# Qdrant drops English stop words and applies Snowball's English stemmer. Its lists for other
-# languages hold English words such as "war" and "son", so those are handled in `_stemmed`.
-_STOPWORDS = StopwordsSet({Language.English})
+# Qdrant drops stop words and applies Snowball's English stemmer. Its lists for other languages in
+# Latin letters hold English words such as "war" and "son", so those are left to `_stemmed`.
+_STOPWORDS = StopwordsSet(
+    {Language.English, Language.Chinese, Language.Russian, Language.Greek, Language.Arabic}
+)
 _BM25 = Bm25(Bm25Config(b=0.5, avg_len=20, ascii_folding=True, stopwords=_STOPWORDS))
 _WORD = re.compile(r"\b[^\W\d_]+\b")
 # Thai, Japanese and Chinese have no spaces, and Korean joins particles to its words.

@@ -16,10 +16,9 @@ from llamamem.recall.passages import Passage, Replaced
 OUTDATED, PARTLY_OUTDATED = "outdated", "partly outdated"
 # A passage repeats a replaced fact if it has this share of the fact's keywords.
 REPEATED_SHARE = 0.6
-# A change is about a statement if their shared keywords weigh this much, where a keyword that is in
-# no other change weighs 1, or if they are this share of the keywords of the shorter one.
-SHARED_WEIGHT = 1.5
-SHARED_SHARE = 0.5
+# A change is about a statement if their keywords overlap this much, as a cosine. A keyword that is
+# in no other change weighs 1. A single shared keyword must make up twice as much.
+LEAST_OVERLAP = 0.19
 # A keyword that is in more changes than this is too common to lead to any of them.
 MAX_CHANGES_PER_KEYWORD = 30
 
@@ -123,16 +122,13 @@ class Revisions:
                 counts.update(changes)
                 for change in changes:
                     weights[change] = weights.get(change, 0) + weight
-        likely = [
-            change
-            for change, weight in weights.items()
-            if (
-                weight >= SHARED_WEIGHT
-                or counts[change] >= SHARED_SHARE * min(len(keywords), len(self._changes[change]))
-            )
-            and _follows(self._passages[change], passage)
-        ]
-        return (Overruled(max(likely, key=lambda it: (weights[it], it))),) if likely else ()
+        best = 0.0, row
+        for change, weight in weights.items():
+            overlap = weight / math.sqrt(len(keywords) * len(self._changes[change]))
+            is_close = overlap >= LEAST_OVERLAP * (1 if counts[change] > 1 else 2)
+            if is_close and _follows(self._passages[change], passage):
+                best = max(best, (overlap, change))
+        return (Overruled(best[1]),) if best[0] else ()
 
     def keywords_of(self, row: int) -> frozenset[int]:
         """The keywords of a passage, which are worked out once."""

@@ -52,10 +52,10 @@ def best_facts(
         if not (table.facts and limit):
             continue
         rows, searched = _fact_rows(table, None if index else hidden), matches.get(index)
-        scores = searched.at(rows) if searched else _shared_words(table, asked, rows)
+        scores = searched.both[rows] if searched else _shared_words(table, asked, rows)
         relevance = searched.relevance[rows] if searched else scores / 2
         is_sure = searched and searched.is_calibrated
-        any_may_matter = asked.asks_advice or (asked.is_personal and not is_sure)
+        any_may_matter = asked.asks_suggestion or (asked.is_personal and not is_sure)
         standing, time = table.columns["standing"][rows], table.columns["time"][rows]
         wanted = standing | (relevance >= floor) | (any_may_matter and not asked.is_recap)
         order = np.lexsort((rows, time, scores))[::-1]

@@ -8,7 +8,7 @@ import numpy as np
 
 from llamamem.recall.keywords import query_vector
 from llamamem.recall.ranking.question import Question
-from llamamem.recall.ranking.source import Search, Source
+from llamamem.recall.ranking.source import SEARCH_DEPTH, Search, Source
 from llamamem.recall.table import Mask, PassageTable, Rows, Scores
 
 
@@ -19,6 +19,10 @@ class Calibration(NamedTuple):
     unrelated: float
     same: float
     english_only: bool = False
+
+    def relevance[T: (float, Scores)](self, cosine: T) -> T:
+        """0 for unrelated texts and 1 for the same meaning. It is not clipped."""
+        return (cosine - self.unrelated) / (self.same - self.unrelated)
 
 
 # By a part of the model's name, in lower case.
@@ -37,18 +41,17 @@ ENOUGH_KEYWORDS = 5
 class Matches(NamedTuple):
     """Scores by row, from 0 to 1. One more 0 at the end of each stands for NO_ROW."""
 
-    # These two are relative: the best row of each search has 1.
+    # These are relative: the best row of each search has 1. `both` is the mean of the two.
     dense: Scores
     keywords: Scores
+    both: Scores
     # This is absolute, so it compares between questions and between memories.
     relevance: Scores
     found: Rows
+    # The highest relevance that a row can have if it was not found.
+    unfound: float
     # Whether a low relevance can be trusted to mean that a passage is beside the point.
     is_calibrated: bool
-
-    def at(self, rows: Rows) -> Scores:
-        """The relative match of each row."""
-        return (self.dense[rows] + self.keywords[rows]) / np.float32(2)
 
     @property
     def best(self) -> float:
@@ -69,6 +72,7 @@ def match(
     texts = [question.text, *[f"{question.context} {question.text}"] * bool(question.context)]
     dense, keywords, relevance = np.zeros((3, len(table) + 1), np.float32)
     found, share, has_cosines = np.empty(0, np.intp), np.float32(1 / len(texts)), False
+    unfound = 0.0
     for text in texts:
         all_cosines, all_bm25 = search(text, among)
         if calibration.english_only:  # To such a model, all that it cannot read looks alike.
@@ -85,16 +89,19 @@ def match(
         absolute = _relevance(cosines, calibration, bm25 / _best_bm25(table, text))
         relevance[rows] = np.maximum(relevance[rows], absolute)
         found = np.concatenate([found, rows])
+        if np.count_nonzero(~np.isnan(all_cosines)) >= SEARCH_DEPTH:
+            unfound = max(unfound, calibration.relevance(lowest), 1e-9)
     is_calibrated = has_cosines and calibration is not UNCALIBRATED
-    return Matches(dense, keywords, relevance, distinct(found), is_calibrated)
+    both = (dense + keywords) / np.float32(2)
+    return Matches(dense, keywords, both, relevance, distinct(found), unfound, is_calibrated)
 
 
 def on_one_scale(matches: dict[int, Matches]) -> dict[int, Matches]:
     """Scale down each memory's relative scores by how far its best match is behind the best."""
     if len(matches) > 1 and (best := max(it.best for it in matches.values())):
         for it in matches.values():
-            it.dense[:] *= it.best / best
-            it.keywords[:] *= it.best / best
+            for scores in it.dense, it.keywords, it.both:
+                scores *= it.best / best
     return matches
 
 
@@ -106,8 +113,7 @@ def distinct(rows: Rows) -> Rows:
 
 def _relevance(cosines: Scores, calibration: Calibration, keyword_shares: Scores) -> Scores:
     """Meaning and keywords count as two independent chances that a passage is on the subject."""
-    by_meaning = (cosines - calibration.unrelated) / (calibration.same - calibration.unrelated)
-    by_meaning = np.fmin(np.fmax(by_meaning, 0), 1)
+    by_meaning = np.fmin(np.fmax(calibration.relevance(cosines), 0), 1)
     by_keywords = ALL_KEYWORDS * np.fmin(np.fmax(keyword_shares, 0), 1) ** 2
     relevance: Scores = 1 - (1 - by_meaning) * (1 - by_keywords)
     return relevance

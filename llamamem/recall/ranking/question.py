@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from difflib import get_close_matches
 
 from llamamem.recall.cues import CONSENT, FIRST_PERSON, asks, word_set
 from llamamem.recall.keywords import identifiers, keyword_ids, with_terms
@@ -17,6 +18,8 @@ from llamamem.records.message import Message
 # Of a longer question, such as a pasted document, the start and the end are read.
 READ_CHARS = 2000
 CONTEXT_CHARS = 200
+# A name of this many letters may be misspelt. So many speakers' names are compared.
+LONG_NAME, MAX_NAMES = 7, 20
 
 _SMALL_TALK = CONSENT | word_set(
     "thanks thank thx ty you so very much a lot many k great cool nice perfect awesome please "
@@ -38,13 +41,15 @@ _WHEN = re.compile(
     r"|how many (?:day|week|month|year)s)\b"
 )
 _WHICH = re.compile(r"(?:where|which|who|what \w+s)\b")
-_ADVICE = re.compile(
+_AMOUNT = re.compile(r"\b(?:how (?:many|much|long|old)|total)\b")
+_SUGGESTION = re.compile(
     r"\b(?:(?:recommend|suggest)(?:ations?|ions?)?|should (?:i|we)|help me|ideas|tips|advice"
-    r"|what are some|(?:best|good) (?:ways?|places?|options?)|(?:can|could) (?:i|we)|do i)\b"
+    r"|what are some|(?:best|good) (?:ways?|places?|options?)|(?:what|where) can (?:i|we))\b"
 )
+_HELP = re.compile(r"\b(?:(?:can|could|would) you|(?:do|can) i)\b")
 _OWN = re.compile(
-    r"\b(?:my|mine|myself|our|ours|(?:did|have|had|was|were|am|are) (?:i|we)|i(?:['’](?:m|ve)| am)"
-    r"|i (?:have|had|was|need|want|\w+ed)|we|for me|remind|remember|again|earlier"
+    r"\b(?:my|mine|myself|our|ours|we|(?<!how do )(?<!how can )i|for me|remind|remember|again"
+    r"|earlier|(?:this|that|these|those) (?!is\b)\w+"
     r"|mein\w*|unser\w*|ich|mis?|nuestr\w+|mon|mes|ma|je|meu|minha|mi[oa]|mijn|мо[йяеёи]\w*)\b"
     r"|[我私僕]"
 )
@@ -98,7 +103,11 @@ class Question:
     asks_about_talk: bool
     asks_when: bool
     asks_which: bool
+    asks_amount: bool
+    # It asks for help or advice, on which the user's preferences may bear.
     asks_advice: bool
+    # It asks for a suggestion, on which any fact about the user may bear.
+    asks_suggestion: bool
 
     def in_shared_memory(self) -> Question:
         """Without the conversations that it names, which are the user's own."""
@@ -133,7 +142,7 @@ def read_question(
         is_recap = not named and not {"we", "our"}.isdisjoint(words)  # "What have we discussed?"
         periods = [Period(-math.inf, math.inf)] * is_recap
     speaker = _speaker(lower, words, named, has_names=bool(table.first_names))
-    asks_advice = bool(_ADVICE.search(lower))
+    asks_suggestion = "did" not in words and bool(_SUGGESTION.search(lower))
     return Question(
         text=nameless if _WORD.search(nameless) else text,
         words=frozenset(_WORD.findall(with_terms(lower))),
@@ -145,8 +154,8 @@ def read_question(
         is_foreign=language_of(text) not in (None, ENGLISH),
         is_small_talk=is_small_talk,
         is_personal=bool(
-            named
-            or asks_advice
+            nameless != text
+            or asks_suggestion
             or speaker == "assistant"
             or (about_talk and periods)
             or _OWN.search(f"{context.lower()} {lower}")
@@ -156,7 +165,9 @@ def read_question(
         asks_about_talk=about_talk,
         asks_when=bool(_WHEN.search(lower)),
         asks_which=bool(_WHICH.match(lower)),
-        asks_advice=asks_advice,
+        asks_amount=bool(_AMOUNT.search(lower)),
+        asks_advice=asks_suggestion or bool(_HELP.search(lower)),
+        asks_suggestion=asks_suggestion,
     )
 
 
@@ -165,7 +176,7 @@ def _without_names(text: str, table: PassageTable) -> tuple[str, set[str]]:
     named = set()
 
     def drop(match: re.Match[str]) -> str:
-        name = table.first_names.get(match[1].lower())
+        name = _speaker_called(match[1].lower(), table)
         if name is None or (match.start() == 0 and not match[2]):  # "Will it rain?"
             return match[0]
         before, after = text[: match.start()], text[match.end() :]
@@ -174,6 +185,14 @@ def _without_names(text: str, table: PassageTable) -> tuple[str, set[str]]:
         return ""
 
     return _CAPITALISED.sub(drop, text) if table.first_names else text, named
+
+
+def _speaker_called(word: str, table: PassageTable) -> str | None:
+    """Names are often misspelt, so a long one need only be close."""
+    if word not in table.first_names and len(word) >= LONG_NAME:
+        long_names = [name for name in table.first_names if len(name) >= LONG_NAME]
+        word = next(iter(get_close_matches(word, long_names[:MAX_NAMES], 1, cutoff=0.75)), word)
+    return table.first_names.get(word)
 
 
 def _speaker(lower: str, words: list[str], named: set[str], has_names: bool) -> str | None:

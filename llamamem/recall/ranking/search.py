@@ -44,7 +44,7 @@ def find(
         rows = matches.found[matches.relevance[matches.found].astype(float) >= min_relevance]
         # A search for "invoice" is after nobody's words in particular.
         speaker = by_speaker(table, there, rows) * (there.speaker != "user")
-        scores = matches.at(rows) * (1 + speaker / 2 + nearness(table, there.periods, rows))
+        scores = matches.both[rows] * (1 + speaker / 2 + nearness(table, there.periods, rows))
         scores += 2 * with_identifiers(table, there, matches, rows)
         order = np.lexsort((-table.columns["time"][rows], -scores))[:depth]
         columns = rows[order], scores[order], matches.relevance[rows[order]]

@@ -31,9 +31,9 @@ LENGTH_POWER = 0.8
 # A question starts to recall passages when its best match has the first of these relevances, and
 # recalls all that bear on it when that has the second.
 PERSONAL_RAMP = 0.1, 0.25
-GENERAL_RAMP = 0.45, 0.65
+GENERAL_RAMP = 0.4, 0.6
 # Under this, a passage does not bear on any question.
-LEAST_RELEVANCE = 0.1
+LEAST_RELEVANCE = 0.08
 # The same, where the relevance is not calibrated: any similarity or shared keyword will do.
 ANY_RELEVANCE = 1e-9
 
@@ -123,7 +123,7 @@ def by_worth(
             continue
         worth = scores - LENGTH_POWER * np.log(table.columns["tokens"][rows] + LABEL_TOKENS)
         # The closest match always goes in, however long it is and whoever said it.
-        closeness = matches.at(rows) + with_identifiers(table, asked, matches, rows)
+        closeness = matches.both[rows] + with_identifiers(table, asked, matches, rows)
         if closeness.max() > 0.25:
             worth[np.argmax(closeness)] = np.inf
         order = np.argsort(-worth)[:depth]

@@ -39,46 +39,56 @@ def candidates(table: PassageTable, question: Question, matches: Matches) -> Row
 def signals(
     table: PassageTable, question: Question, matches: Matches, rows: Rows
 ) -> dict[str, ArrayLike]:
-    """docs/recall.md says what each one means."""
+    """Each signal's value for each row. Those that this question does not raise are left out.
+
+    docs/recall.md says what each one means.
+    """
     it = table.columns.take(rows)
-    own, dense = matches.at(rows), matches.dense[rows]
-    before = [matches.at(step) for step in _walk(table, rows, "previous", 4)]
-    after = [matches.at(step) for step in _walk(table, rows, "next", 4)]
+    own, dense, keywords = matches.both[rows], matches.dense[rows], matches.keywords[rows]
+    before = matches.both[_walk(table, rows, "previous", 4)]
+    after = matches.both[_walk(table, rows, "next", 4)]
+    near_before = np.maximum(own, before.max(axis=0))
     previous = table.columns.take(it["previous"])
-    is_reply = (previous["speaker"] != it["speaker"]) & (it["previous"] != NO_ROW)
     is_message = it["kind"] == MESSAGE
     conversation = _best_of_group(own, it["conversation"])
-    near = nearness(table, question.periods, rows)
-    speaker = by_speaker(table, question, rows)
-    reports = it["outcome"] & is_message
-    is_last_report = (
-        _best_of_group(reports * (it["position"] + 1), it["conversation"]) == it["position"] + 1
-    )
-    whole = _best_of_group(own, it["source"])
-    return {
+    values: dict[str, ArrayLike] = {
         "match": np.sqrt(own),
-        "overlap": dense * matches.keywords[rows],
-        "whole_message": whole,
-        "next_to_match": np.max([own, *before[:2], *after[:2]], axis=0),
-        "near_match": np.max([own, *before, *after], axis=0),
+        "overlap": dense * keywords,
+        "whole_message": _best_of_group(own, it["source"]),
+        "next_to_match": np.maximum(own, np.maximum(before[:2], after[:2]).max(axis=0)),
+        "near_match": np.maximum(near_before, after.max(axis=0)),
         "same_conversation": conversation,
-        "answers_match": before[0] * previous["asks"] * is_reply,
-        "speaker": speaker,
-        "date": near,
-        "said_then": (near == 1) * question.asks_about_talk,
-        "tells_when": it["tells_time"] * question.asks_when,
-        "tells_which": np.log1p(it["names"]) * question.asks_which,
-        "preference": it["prefers"] * question.asks_advice,
+        "answers_match": before[0] * previous["asks"] * (previous["speaker"] != it["speaker"]),
+        "speaker": by_speaker(table, question, rows),
         "first_person": it["first_person"],
         "second_person": it["second_person"] * 5,
         "opens_session": (it["position"] < 2) & is_message,
         "long_message": -np.log(np.maximum(it["share_of_source"], 0.1)),
-        "outcome": reports,
-        "last_outcome": is_last_report * conversation,
-        "identifier": with_identifiers(table, question, matches, rows),
-        "correction": it["corrects"] * np.max([own, *before], axis=0),
+        "correction": it["corrects"] * near_before,
         "summary": own * (it["kind"] == SUMMARY),
     }
+    if question.periods:
+        values["date"] = near = nearness(table, question.periods, rows)
+        values["said_then"] = (near == 1) & question.asks_about_talk
+    if question.asks_when:
+        values["tells_when"] = it["tells_time"]
+    if question.asks_which:
+        values["tells_which"] = np.log1p(it["names"])
+    if question.asks_amount:
+        values["tells_amount"] = it["has_number"]
+    if question.asks_advice:
+        values["preference"] = it["prefers"]
+    if question.asks_suggestion:
+        values["meaning_over_words"] = dense - keywords
+        values["about_oneself"] = it["is_user"] * it["first_person"] * (1 - it["asks"])
+    if question.identifiers:
+        values["identifier"] = with_identifiers(table, question, matches, rows)
+    if table.requests:
+        reports = (it["outcome"] & is_message) * (it["position"] + 1)
+        is_last = (reports > 0) & (reports == _best_of_group(reports, it["conversation"]))
+        values["outcome"] = it["outcome"] * np.where(is_message, 1, 0.5) * conversation**2
+        values["last_outcome"] = is_last * conversation**2
+    return values
 
 
 def score(values: dict[str, ArrayLike]) -> Scores:
@@ -96,16 +106,19 @@ def support(table: PassageTable, question: Question, matches: Matches, rows: Row
     """
     it, relevance = table.columns.take(rows), matches.relevance
     own = relevance[rows]
-    before, earlier = (relevance[step] for step in _walk(table, rows, "previous", 2))
+    before, earlier = relevance[_walk(table, rows, "previous", 2)]
     is_reply = table.columns["speaker"][it["previous"]] != it["speaker"]
     borrowed = [
-        own,
+        np.maximum(own, matches.unfound),
         _best_of_group(own, it["source"]),
         before * is_reply,
         np.maximum(before, earlier) * it["corrects"],
         _best_of_group(own, it["conversation"]) * it["outcome"],
         nearness(table, question.periods, rows) * question.is_personal,
     ]
+    if matches.unfound:  # In a long history, what is said around a match is likely to be needed.
+        later = relevance[_walk(table, rows, "next", 2)]
+        borrowed.append(np.max([before, earlier, *later], axis=0) / 2)
     supported: Scores = np.max(borrowed, axis=0)
     return supported
 
@@ -141,15 +154,15 @@ def with_identifiers(
     return shares
 
 
-def _walk(table: PassageTable, rows: Rows, direction: str, steps: int) -> list[Rows]:
-    links, path = table.columns[direction], []
-    for _ in range(steps):
-        rows = np.where(rows == NO_ROW, rows, links[rows])
-        path.append(rows)
+def _walk(table: PassageTable, rows: Rows, direction: str, steps: int) -> Rows:
+    """The rows that are 1 to `steps` steps away from each of `rows`, one line for each step."""
+    links, path = table.columns[direction], np.empty((steps, len(rows)), np.intp)
+    for step in range(steps):
+        rows = path[step] = np.where(rows == NO_ROW, rows, links[rows])
     return path
 
 
-def _best_of_group(values: Scores, groups: Rows) -> Scores:
+def _best_of_group(values: Scores | Rows, groups: Rows) -> Scores:
     best = np.zeros(groups.max(initial=0) + 1, np.float32)
     np.maximum.at(best, groups, values.astype(np.float32, copy=False))
     return best[groups]
