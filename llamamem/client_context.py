@@ -12,6 +12,7 @@ from llama_index.core.base.llms.types import ChatMessage, TextBlock, VideoBlock
 
 from llamamem.errors import InputError
 from llamamem.memory.explanation import Explanation
+from llamamem.models.alternation import alternating
 from llamamem.records.prompt import Hit
 from llamamem.repository.core import Repository
 from llamamem.repository.fence import Fence, FenceMark, mark_now
@@ -46,7 +47,7 @@ class ClientContext:
     @cached_property
     def messages(self) -> list[dict[str, Any]]:
         """The whole prompt as OpenAI chat dicts. The last is the question, after `text`."""
-        return openai_dicts(self.explanation.messages)
+        return openai_dicts(alternating(self.explanation.messages))
 
 
 class MemoryRead(NamedTuple):

@@ -9,7 +9,7 @@ import sys
 import typer
 from dotenv import find_dotenv, load_dotenv
 
-from llamamem.cli import chat, eval, explain, facts, privacy, replay, search, show
+from llamamem.cli import chat, eval, explain, facts, mcp, privacy, replay, search, serve, show
 from llamamem.cli.common import errors, plain, warn, with_tenant_option
 from llamamem.errors import ConfigError, LlamaMemError
 
@@ -27,6 +27,8 @@ app.command()(with_tenant_option(explain.explain))
 app.command()(with_tenant_option(facts.facts))
 app.command()(with_tenant_option(privacy.export))
 app.command()(with_tenant_option(privacy.erase))
+app.command()(serve.serve)
+app.command()(with_tenant_option(mcp.mcp))
 app.command("eval")(eval.evaluate)
 app.command()(search.reindex)
 

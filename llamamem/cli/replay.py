@@ -65,7 +65,8 @@ def replay(
     format: Annotated[str | None, _reading("Default: recognised from the content.")] = None,
     encoding: Annotated[str | None, _reading("For files that are not UTF-8 or UTF-16.")] = None,
     column: Annotated[
-        list[str] | None, _reading("A column or JSON key, as in question=Asked.", metavar="FIELD=HEADER")
+        list[str] | None,
+        _reading("A column or JSON key, as in question=Asked.", metavar="FIELD=HEADER"),
     ] = None,
     role: Annotated[
         list[str] | None, _reading("A speaker's role, as in Dana=user.", metavar="NAME=ROLE")

@@ -1,0 +1,40 @@
+"""Routes that hand a user's data over, or remove it. The token's name is the actor."""
+
+from typing import Any
+
+from fastapi import APIRouter
+
+from llamamem.server import views
+from llamamem.server.access import Reader, SessionId, UserId, Writer
+from llamamem.server.memory_routes import SESSION, USER
+
+router = APIRouter(tags=["privacy"])
+
+
+@router.get(USER)
+def holdings(caller: Reader, user: UserId) -> views.HoldingsView:
+    """How much is held on a user: what an export has, and what an erasure removes."""
+    sessions = caller.engine.sessions(user)
+    return views.HoldingsView(
+        sessions=len(sessions),
+        messages=sum(it.messages for it in sessions),
+        facts=len(caller.engine.facts(user, history=True)),
+    )
+
+
+@router.get(f"{USER}/export")
+def export(caller: Reader, user: UserId) -> dict[str, Any]:
+    """All that is held on a user."""
+    return caller.engine.export(user)
+
+
+@router.delete(USER, response_model=views.ReceiptView)
+async def erase(caller: Writer, user: UserId) -> object:
+    """Remove a user from every layer."""
+    return await caller.engine.aerase(user)
+
+
+@router.delete(SESSION, response_model=views.ReceiptView)
+async def erase_session(caller: Writer, user: UserId, session: SessionId) -> object:
+    """Remove one session, with all that was derived from it."""
+    return await caller.engine.aerase(user, session)
