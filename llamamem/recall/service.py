@@ -26,8 +26,10 @@ from llamamem.recall.rerank import reranker
 from llamamem.recall.table import KINDS, SearchFilter
 from llamamem.records.prompt import Hit, Kind, Recalled
 from llamamem.repository.core import Repository, Written
+from llamamem.repository.fence import Fence, current_fence
 from llamamem.repository.leases import Leases
 from llamamem.repository.lists import FACT_EDITS, FACTS, MESSAGES, SUMMARIES, VECTOR_KINDS, ListKind
+from llamamem.repository.names import user_id_of
 from llamamem.runtime.tracing import span
 
 if TYPE_CHECKING:
@@ -54,7 +56,7 @@ class Recall:
         postprocessors: Sequence[BaseNodePostprocessor] = (),
     ) -> None:
         """Opens nothing. With no `folder`, the embedded index goes in the temporary folder."""
-        self._config, self._max_facts = config, max_facts
+        self._repository, self._config, self._max_facts = repository, config, max_facts
         self.token_limit = config.token_limit
         # Whether recall is sure to be all work and no waiting for a server.
         self.is_local = config.enabled and not (embed_model or config.url or postprocessors)
@@ -111,15 +113,21 @@ class Recall:
             only=only,
             min_relevance=min_relevance,
         )
+        # A tool may be searching, whose turn must not be stored if what it found is erased.
+        fences: dict[str | None, Fence] = {}
+        if fence := current_fence(self._repository, owner):
+            fences = {user_id_of(it): fence.also(it) for it in shared} | {None: fence}
         with span("search") as counts:
             histories = self._histories_of(owner, shared)
             reading = Reading(self._reader, histories, newest_first, max(limit, SEARCH_DEPTH))
             hits = self._run(reading, partial(look, rerank=self._rerank), look)
             counts["hits"] = len(hits)
+        for user_id, fence in fences.items():
+            fence.note_read(hit.session_id for hit in hits if hit.owner == user_id)
         return hits
 
     def similar_facts(self, owner: str, text: str, limit: int) -> list[str]:
-        """The ids of the current facts closest to `text`, closest first. Empty if recall is off."""
+        """The ids of the current facts closest to `text`, closest first. Empty if it cannot tell."""
         if not (self._config.enabled and self._max_facts):
             return []
 
@@ -133,7 +141,10 @@ class Recall:
             return (key for key, row in history.pending.items() if passages[row].kind == "fact")
 
         reading = Reading(self._reader, self._histories_of(owner), facts, max(limit, SEARCH_DEPTH))
-        return self._run(reading, look, look)
+        try:
+            return self._run(reading, look, look)
+        except RecallError:
+            return []
 
     def inspect[T](self, owner: str, look: Callable[[Source], T]) -> T:
         """Call `look` with the owner's passages and their raw search, once all are embedded."""

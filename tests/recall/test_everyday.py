@@ -36,6 +36,7 @@ class Person:
         stamp = f"2025-03-{day:02}T10:00:00Z"
         added = [{"role": role, "content": text, "timestamp": stamp} for role, text in pairs]
         self.engine.add(added, self.id, session or f"day-{day}")
+        self.engine.recall.flush(owners=self.id.__eq__)
 
     def recalls(self, question, session="new"):
         recalled = self.engine.session(self.id, session).preview(question).recalled
