@@ -90,6 +90,12 @@ def export(repository: Repository, owner: str) -> dict[str, Any]:
     return dict(json.loads(json.dumps(msgspec.to_builtins(data))))  # As a saved copy would be.
 
 
+def counts_of(data: Mapping[str, Any]) -> dict[str, int]:
+    """How much an export holds."""
+    messages = sum(len(session["messages"]) for session in data["sessions"])
+    return {"sessions": len(data["sessions"]), "messages": messages, "facts": len(data["facts"])}
+
+
 def parse(data: Mapping[str, Any]) -> Archive:
     """An export, checked for all that would break later prompts, or be lost."""
     try:

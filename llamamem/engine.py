@@ -20,6 +20,8 @@ from llamamem.erasure import Eraser, Receipt
 from llamamem.errors import InputError
 from llamamem.memory.source import MemorySource
 from llamamem.models import Model
+from llamamem.privacy.audit import AuditEntry, AuditLog, check_actor
+from llamamem.privacy.forgetter import ForgetReceipt, Forgetter
 from llamamem.recall.service import Recall
 from llamamem.records.convert import to_timestamp
 from llamamem.records.derived import Fact
@@ -49,6 +51,7 @@ class Engine:
     _runner: Runner
     _memories: MemorySource
     _eraser: Eraser
+    _forgetter: Forgetter
     _facts: FactBook
     _directory: SessionDirectory
     _resources: ExitStack
@@ -64,6 +67,10 @@ class Engine:
     def llm(self) -> LLM:
         """The configured model, for use in other LlamaIndex agents."""
         return self.model.llm
+
+    @property
+    def _audit(self) -> AuditLog:
+        return AuditLog(self.repository, self.scope)
 
     def owner(self, user_id: str) -> str:
         """A user's name in the repository, which includes this engine's tenant."""
@@ -155,14 +162,25 @@ class Engine:
         return self._facts.list(self.owner(user_id), history)
 
     def add_fact(
-        self, user_id: str, text: str, topic: str | None = None, standing: bool = False
+        self,
+        user_id: str,
+        text: str,
+        topic: str | None = None,
+        standing: bool = False,
+        *,
+        actor: str | None = None,
     ) -> Fact:
         """Add a fact by hand. It replaces the current one on `topic`, if there is one."""
-        return self._facts.add(self.owner(user_id), text, topic, standing)
+        check_actor(actor)
+        fact = self._facts.add(owner := self.owner(user_id), text, topic, standing)
+        self._audit.record_done("add_fact", owner, actor, {"facts": 1})
+        return fact
 
-    def remove_fact(self, user_id: str, fact_id: str) -> None:
+    def remove_fact(self, user_id: str, fact_id: str, *, actor: str | None = None) -> None:
         """Remove a fact and its history for good. The message that it quotes stays."""
-        self._facts.remove(self.owner(user_id), fact_id)
+        check_actor(actor)
+        self._facts.remove(owner := self.owner(user_id), fact_id)
+        self._audit.record_done("remove_fact", owner, actor, {"facts": 1})
 
     def users(self) -> list[str]:
         """The ids of this engine's users, sorted. Those of its tenants are not among them."""
@@ -191,28 +209,61 @@ class Engine:
             raise InputError("`where` takes a dict of metadata keys and values")
         return self._directory.page(self.owner(user_id), limit, before, where or {})
 
-    def export(self, user_id: str) -> dict[str, Any]:
-        """All that is held on a user, as JSON data."""
-        return archive.export(self.repository, self.owner(user_id))
+    def export(self, user_id: str, *, actor: str | None = None) -> dict[str, Any]:
+        """All that is held on a user, as JSON data. `actor` is a name for the audit log."""
+        check_actor(actor)
+        data = archive.export(self.repository, owner := self.owner(user_id))
+        self._audit.record("export", owner, actor, archive.counts_of(data))
+        return data
 
-    def restore(self, export: Mapping[str, Any], user_id: str | None = None) -> int:
+    def restore(
+        self, export: Mapping[str, Any], user_id: str | None = None, *, actor: str | None = None
+    ) -> int:
         """Add what this store lacks of an export, and return the number of messages added."""
+        check_actor(actor)
         parsed = archive.parse(export)
         owner = self.owner(parsed.user_id if user_id is None else user_id)
-        return archive.restore(self.repository, parsed, owner)
+        added = archive.restore(self.repository, parsed, owner)
+        self._audit.record_done("restore", owner, actor, {"messages": added})
+        return added
 
-    def erase(self, user_id: str, session_id: str | None = None) -> Receipt:
+    def forget(
+        self,
+        user_id: str,
+        about: str | None = None,
+        message_ids: Iterable[str] = (),
+        dry_run: bool = False,
+        *,
+        actor: str | None = None,
+    ) -> ForgetReceipt:
+        """Remove what a user said about a subject, or chosen messages and facts, for good.
+
+        All that repeats them or was derived from them goes too. A `dry_run` only lists the matches.
+        """
+        check_actor(actor)
+        owner = self.owner(user_id)
+        return self._forgetter.forget(owner, about, message_ids, dry_run=dry_run, actor=actor)
+
+    def erase(
+        self, user_id: str, session_id: str | None = None, *, actor: str | None = None
+    ) -> Receipt:
         """Remove a user, or one session, from every layer."""
         owner = self.owner(user_id)
         if session_id is not None:
             check_id(session_id, "session_id")
-        return self._eraser.erase(owner, session_id)
+        check_actor(actor)
+        return self._eraser.erase(owner, session_id, actor)
 
-    def erase_all(self) -> Receipt:
+    def erase_all(self, *, actor: str | None = None) -> Receipt:
         """Erase every user of this tenant, and of any tenants within it."""
         if not self.scope:
             raise InputError("`erase_all` erases one tenant: call it on `engine.tenant(name)`")
-        return self._eraser.erase_tenant(self.scope)
+        check_actor(actor)
+        return self._eraser.erase_tenant(self.scope, actor)
+
+    def audit(self, user_id: str | None = None) -> list[AuditEntry]:
+        """The audit log, oldest first: of one user, even an erased one, or of all this engine's."""
+        return self._audit.entries(None if user_id is None else self.owner(user_id))
 
     def flush(self, retry_failed: bool = False) -> None:
         """Finish all pending indexing, summaries and facts, or raise what prevents it."""
@@ -244,6 +295,8 @@ class Engine:
     asessions = async_twin(sessions)
     aexport = async_twin(export, is_slow=True)
     arestore = async_twin(restore, is_slow=True)
+    aforget = async_twin(forget, is_slow=True)
+    aaudit = async_twin(audit, is_slow=True)
     aerase = async_twin(erase, is_slow=True)
     aerase_all = async_twin(erase_all, is_slow=True)
     aflush = async_twin(flush, is_slow=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llamamem.errors import StoreError
+from llamamem.privacy.audit import AuditLog
 from llamamem.recall.service import Recall
 from llamamem.repository.core import Repository, Written
 from llamamem.repository.lists import (
@@ -60,19 +61,22 @@ class Eraser:
         if repository.ttl:
             self._worker.schedule("expire", min(repository.ttl, 5))
 
-    def erase(self, owner: str, session_id: str | None = None) -> Receipt:
+    def erase(self, owner: str, session_id: str | None = None, actor: str | None = None) -> Receipt:
         """Remove a user, or one of their sessions."""
         with span("erase"):
             counts = self._remove(owner, session_id)
+            AuditLog.of(self._repository, owner).record_done("erase", owner, actor, counts)
             self._scrub()
         return Receipt(**counts, index_pending=self._recall.purge_pending)
 
-    def erase_tenant(self, scope: str) -> Receipt:
+    def erase_tenant(self, scope: str, actor: str | None = None) -> Receipt:
         """Remove every user in a tenant, each in one commit."""
         counts: Counter[str] = Counter()
         with span("erase"):
             for owner in self._repository.owners(scope):
-                counts.update(self._remove(owner, None))
+                counts.update(removed := self._remove(owner, None))
+                AuditLog.of(self._repository, owner).record_done("erase", owner, actor, removed)
+            AuditLog(self._repository, scope).record_done("erase_all", None, actor, counts)
             self._scrub()
         return Receipt(**counts, index_pending=self._recall.purge_pending)
 

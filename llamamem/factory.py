@@ -26,6 +26,7 @@ from llamamem.memory.source import MemorySource
 from llamamem.memory.window import Window
 from llamamem.models import Model
 from llamamem.models.building import build_embedding, build_model
+from llamamem.privacy.forgetter import Forgetter
 from llamamem.recall.service import Recall
 from llamamem.repository.core import Repository
 from llamamem.repository.directory import SessionDirectory
@@ -99,6 +100,8 @@ def create_engine(
         resources.callback(distiller.close)
         eraser = Eraser(repository, recall)
         resources.callback(eraser.close)
+        local_model = None if embed_model else config.recall.embedding.model
+        forgetter = Forgetter(repository, recall if config.recall.enabled else None, local_model)
 
         recall_limit = config.recall.token_limit * (config.recall.enabled or config.facts.enabled)
         builder = PromptBuilder(window, recall, recall_limit, config.window.state_keys)
@@ -121,6 +124,7 @@ def create_engine(
             _runner=runner,
             _memories=MemorySource(store, logs, builder, eraser.erase),
             _eraser=eraser,
+            _forgetter=forgetter,
             _facts=book,
             _directory=SessionDirectory(repository),
             _resources=owned,

@@ -8,11 +8,12 @@ from tests.helpers import ROOT, run_python
 
 # Each may import only from its own line's earlier names and from the lines above it.
 LAYERS = """
-errors runtime config records dialects
+errors runtime privacy.numbers privacy.masking config records dialects
 stores.contract repository
+privacy.audit privacy.keyring privacy.encryption privacy.rekeying
 stores models
 recall
-memory
+memory privacy
 distill agent
 archive erasure
 session client_context engine factory

@@ -1,5 +1,6 @@
 """Calls that wait for approval, and the decisions on them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import Any
 
 from llamamem.agent.tools import Toolbox
 from llamamem.errors import InputError
+from llamamem.privacy.audit import AuditLog, check_actor
 from llamamem.records.calls import StoredCall, calls_with_results
 from llamamem.records.codec import storable_text
 from llamamem.records.message import Message, is_reply, parsed_arguments, split_turns
@@ -26,6 +28,11 @@ class Decision:
     reason: str = ""
     # What the decider saw. If given, the stored call must have exactly these.
     arguments: dict[str, Any] | None = None
+    # Who decided, for the audit log.
+    actor: str | None = None
+
+    def __post_init__(self) -> None:
+        check_actor(self.actor)
 
 
 @dataclass(frozen=True)
@@ -36,15 +43,15 @@ class PendingCall:
     name: str
     arguments: dict[str, Any]
 
-    def approve(self) -> Decision:
+    def approve(self, *, actor: str | None = None) -> Decision:
         """Let it run once, with these arguments."""
-        return Decision(self.id, True, arguments=self.arguments)
+        return Decision(self.id, True, arguments=self.arguments, actor=actor)
 
-    def refuse(self, reason: str = "") -> Decision:
+    def refuse(self, reason: str = "", *, actor: str | None = None) -> Decision:
         """Keep it from running. The model is told the reason."""
         if not isinstance(reason, str):
             raise InputError(f"a reason is a string, not {type(reason).__name__}")
-        return Decision(self.id, False, storable_text(reason))
+        return Decision(self.id, False, storable_text(reason), actor=actor)
 
 
 def pending_calls(log: SessionLog) -> list[PendingCall]:
@@ -101,11 +108,21 @@ def store_decisions(
         refused = [it for it in new if not it.is_approved]
         results = [calls[it.call_id].refusal(it.reason, tail.messages) for it in refused]
         log.commit(tail, results, *[it._replace(records=records) for it in guard], fence=turn.fence)
+        _audit(log, new)
         return [calls[it.call_id] for it in new if it.is_approved]
 
     approved = until_committed(attempt)
     turn.reload()
     return approved
+
+
+def _audit(log: SessionLog, decisions: Sequence[Decision]) -> None:
+    audit = AuditLog.of(log.repository, log.owner)
+    tally = Counter((it.is_approved, it.actor) for it in decisions)
+    for (is_approved, actor), calls in tally.items():
+        audit.record_done(
+            "approve" if is_approved else "refuse", log.owner, actor, {"calls": calls}
+        )
 
 
 def _is_repeat(

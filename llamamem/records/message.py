@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from llamamem.privacy.masking import without_secrets
 from llamamem.records.codec import check_size, new_id
 from llamamem.records.tokens import count_tokens
 
@@ -45,6 +46,8 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, gc=
     in_place: bool = False
     # On a tool step: the numbers of its calls that need approval.
     waiting: tuple[int, ...] = ()
+    # On a tool step: the numbers of its calls whose arguments were not stored as they were given.
+    masked: tuple[int, ...] = ()
     # On a tool's result, if the tool did not simply return it.
     outcome: Literal["failed", "refused", "unknown"] | None = None
     # On a tool's result: it quotes documents, which are not the user's memory.
@@ -52,9 +55,12 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, gc=
 
     @property
     def remembered_text(self) -> str:
-        """What recall, summaries and facts may use: `text`, then any text files of the user's."""
-        if self.is_from_documents:
-            return ""
+        """What recall, summaries and facts may use: `text_with_files`, with its secrets masked."""
+        return "" if self.is_from_documents else without_secrets(self.text_with_files)
+
+    @property
+    def text_with_files(self) -> str:
+        """`text`, then any text files of the user's."""
         files = map(_attached_text, self.blocks) if self.role == "user" else ()
         return "\n".join(filter(None, [self.text, *files]))
 

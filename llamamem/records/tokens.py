@@ -8,6 +8,7 @@ import tiktoken
 
 # The encoder slows down badly on one huge "word", so long text is counted in pieces.
 _PIECE_CHARS = 10_000
+_COMMON_TOKENS = 15_000
 # The name of cl100k's vocabulary in a tiktoken cache, and how cl100k splits text.
 _VOCABULARY = "9b5ad71b2ce5302211f9c61530b329a4922fc6a4"
 _SPLIT = (
@@ -38,3 +39,9 @@ def first_tokens(text: str, limit: int) -> str:
     limit = max(limit, 0)
     tokens = _encoding().encode_ordinary(text[: limit * 16])
     return _encoding().decode(tokens[:limit], errors="ignore")
+
+
+def is_rare_word(word: str) -> bool:
+    """Tokens are numbered from the commonest, and the rarest words take several."""
+    spellings = [_encoding().encode_ordinary(f" {it}") for it in (word, word.lower())]
+    return all(len(tokens) > 1 or tokens[0] > _COMMON_TOKENS for tokens in spellings)

@@ -150,6 +150,25 @@ class Repository:
 
         return self._remove(owner, choose, always=True)
 
+    def erase_parts(
+        self, owner: str, changes: Iterable[Change], heads: Heads, journal: Version
+    ) -> None:
+        """Cut lists in one commit, behind the fence of an erasure. That is no activity of theirs.
+
+        `heads` and `journal` are as the caller found them. Any commit since raises `Conflict`.
+        """
+        self._prepare(owner)
+        cuts = {it.list_id: it for it in changes}
+        writes = [
+            Write(it.name, it.kind.encode(records), keep, expect, heads[it].written)
+            for it, records, keep, expect in cuts.values()
+        ]
+        emptied = {it for it, cut in cuts.items() if not (cut.keep or cut.records)}
+        restart = [JOURNAL.name.encode()] if heads.keys() - emptied - {THE_JOURNAL} else []
+        announce_erasure(self, owner, None, journal.epoch)
+        self._store.commit(owner, [*writes, Write(JOURNAL.name, restart, 0, journal)])
+        self._tell(Written(owner, cuts.keys(), is_removal=True))
+
     def tidy(self, owner: str) -> None:
         """After a session was emptied: drop its name, and the user if nothing else is left."""
         self._remove(owner, lambda heads, journal: {}, always=True)

@@ -73,9 +73,12 @@ class Fence:
             self._others[owner] = Fence(self.repository, owner, ())
         return self._others[owner]
 
-    def renew(self) -> None:
-        """Start afresh, for work that made the removal itself and drops what it had read."""
-        self.mark = mark_now(self.repository, self.owner)
+    @contextmanager
+    def own_removal(self) -> Iterator[None]:
+        """Let the block's removal pass. The work must then drop what it had read."""
+        with self._lock:  # The work's other threads must not take it for somebody else's.
+            yield
+            self.mark = mark_now(self.repository, self.owner)
 
     def check(self) -> None:
         """Raise `ErasedError` if what was read has been erased since."""

@@ -6,6 +6,7 @@ from llama_index.core.base.llms.types import ChatMessage
 from llama_index.core.storage.chat_store.base import BaseChatStore
 from pydantic import PrivateAttr
 
+from llamamem.privacy.audit import AuditLog
 from llamamem.records.convert import to_history, to_message
 from llamamem.repository.core import Repository
 from llamamem.repository.lists import MESSAGES
@@ -76,7 +77,9 @@ class Store(BaseChatStore, Lists):
     def delete_messages(self, key: str) -> list[ChatMessage] | None:
         """Erase a session, and return its messages."""
         log, messages = self._log(key), self.get_messages(key)
-        log.repository.erase(*log.key)
+        if log.repository.erase(*log.key):
+            counts = {"sessions": 1, "messages": len(messages)}
+            AuditLog.of(log.repository, log.owner).record_done("erase", log.owner, None, counts)
         log.repository.scrub()
         return messages or None
 

@@ -57,6 +57,8 @@ class Write(NamedTuple):
     items: Sequence[bytes] = ()
     keep: int | None = None
     expect: Version | int | None = None
+    # The time to note as the list's last write, in place of now. Retention counts from it.
+    written: float | None = None
 
     def check(self, found: Version) -> None:
         if self.expect not in (None, found, found.epoch):

@@ -71,6 +71,6 @@ def _apply(write: Write, target: _List) -> None:
         target.epoch = new_epoch()
         del target.items[write.keep :]
     target.items += write.items
-    target.written = time.time()
+    target.written = write.written or time.time()
     if not target.items:
         target.epoch = ABSENT.epoch

@@ -173,7 +173,7 @@ class _Changes:
         self.items += [(list_id, at, item) for at, item in enumerate(write.items, kept)]
         epoch = old.epoch if write.keep is None and old != ABSENT else new_epoch()
         new = Version(epoch, kept + len(write.items))
-        self.heads.append((key, list_id, *new, time.time()))
+        self.heads.append((key, list_id, *new, write.written or time.time()))
         return new
 
     def apply(self, transaction: Transaction, sql: Statements) -> None:

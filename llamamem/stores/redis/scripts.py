@@ -63,10 +63,10 @@ end
 return found
 """)
 
-# ARGV[1]: [item count, keep or null, expected version, epoch or null, fresh epoch] for each list.
-# ARGV[2]: the time. Then all the items.
+# ARGV[1]: [item count, keep or null, expected version, epoch or null, fresh epoch, time] for each
+# list. Then all the items.
 COMMIT = Script("""
-local writes, versions, next_item = cjson.decode(ARGV[1]), {}, 3
+local writes, versions, next_item = cjson.decode(ARGV[1]), {}, 2
 for i, write in ipairs(writes) do
     local epoch, length, intact = version(KEYS[i + 2])
     if not intact then return TAMPERED end
@@ -93,7 +93,7 @@ for i, write in ipairs(writes) do
             length = redis.call('RPUSH', key, unpack(ARGV, first, math.min(first + 999, last_item)))
         end
         next_item = last_item + 1
-        set_head(key, epoch, length, ARGV[2])
+        set_head(key, epoch, length, write[5])
         versions[i] = {length > 0 and epoch or 0, length}
     end
 end

@@ -73,10 +73,13 @@ class RedisStore(Store, RedisChatStore):
         return [Slice(Version(epoch, length), items) for epoch, length, items in found]
 
     def commit(self, user: str, writes: Sequence[Write]) -> list[Version]:
-        plan = msgspec.json.encode([(len(w.items), w.keep, w.expect, new_epoch()) for w in writes])
+        now = time.time()
+        plan = msgspec.json.encode(
+            [(len(w.items), w.keep, w.expect, new_epoch(), str(w.written or now)) for w in writes]
+        )
         names = [write.name for write in writes]
         items = [item for write in writes for item in write.items]
-        versions = self._run(scripts.COMMIT, user, names, plan, time.time(), *items)
+        versions = self._run(scripts.COMMIT, user, names, plan, *items)
         return [Version(epoch, length) for epoch, length in versions]
 
     def lists(self, user: str) -> dict[str, Head]:

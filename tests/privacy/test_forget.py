@@ -1,0 +1,182 @@
+"""Forgetting one thing, and nothing else."""
+
+import json
+import random
+
+import pytest
+
+from llamamem import ErasedError, InputError, ModelError
+from llamamem.testing import call
+from tests.helpers import (
+    WINDOW_ONLY,
+    assert_valid_for_openai,
+    assistant,
+    calls,
+    result,
+    turns,
+    user,
+)
+from tests.privacy.kit import dump, folder_bytes, raw, said
+
+SECRET = "I was diagnosed with sarcoidosis in March"
+
+
+def ids_of(engine, user_id, word, session_id="default"):
+    return [it.id for it in engine.session(user_id, session_id).messages() if word in it.text]
+
+
+def test_a_message_goes_with_its_turn_its_echoes_and_its_copies(open_on_store):
+    engine = open_on_store()
+    engine.add(
+        [
+            *(user("My car is a Volvo"), assistant("A safe car")),
+            *(user(SECRET), calls("c1"), result("c1", "noted"), assistant("I am sorry to hear it")),
+            *(user("Book me a visit"), calls("c2", arguments='{"why": "sarcoidosis"}')),
+            *(result("c2", "booked"), assistant("Booked for March")),
+        ],
+        "dana",
+    )
+    engine.session("dana").fork("copy")
+    engine.add([user("What ails me?"), assistant("You have sarcoidosis.")], "dana", "later")
+    engine.add([user(SECRET)], "erin")
+    engine.flush()
+    chosen, before = ids_of(engine, "dana", "diagnosed"), dump(engine.store)
+
+    dry = engine.forget("dana", message_ids=chosen, dry_run=True)
+    assert dump(engine.store) == before
+    receipt = engine.forget("dana", message_ids=chosen)
+    assert receipt.matches == dry.matches and receipt.matches[0].text == SECRET
+    assert (len(receipt.matches), receipt.messages, receipt.sessions) == (7, 13, 3)
+
+    other = open_on_store()
+    for name in ("default", "copy"):
+        kept = ["My car is a Volvo", "A safe car", "Book me a visit", "Booked for March"]
+        assert said(other, "dana", name) == kept
+    assert said(other, "dana", "later") == ["What ails me?"]
+    assert "sarcoidosis" not in json.dumps(other.export("dana"))
+    assert not [hit for hit in engine.search("sarcoidosis", "dana") if "sarc" in hit.text]
+    assert said(other, "erin") == [SECRET]
+    assert engine.forget("dana", message_ids=chosen).unknown_ids == tuple(chosen)
+
+
+def test_summaries_are_made_again_and_other_facts_stay(make_memory_engine, scripted_llm):
+    engine = make_memory_engine({"window": {"token_limit": 200}})
+    session = engine.session("dana")
+    session.chat("My deductible is $500 on the zeppelin")
+    engine.add([*turns(20), user("Now my deductible is $750"), assistant("Noted")], "dana")
+    engine.add_fact("dana", "The user parks a zeppelin in Oslo")
+    engine.add_fact("dana", "The user likes quinces")
+    engine.flush()
+    old_summaries, facts = session.summaries(), engine.facts("dana")
+
+    receipt = engine.forget("dana", "the zeppelin")
+    assert (receipt.messages, receipt.facts, receipt.prompts) == (2, 2, 1)
+    assert receipt.summaries >= len(old_summaries) > 0
+    stays = engine.facts("dana", history=True)
+    assert [it.id for it in stays] == [it.id for it in facts if "zeppelin" not in it.text]
+    assert session.messages()[stays[0].position].id == stays[0].message_id
+    stored = folder_bytes(engine.store.path)
+    assert b"zeppelin" not in stored and b"$500" not in stored and b"quinces" in stored
+
+    engine.flush()
+    assert session.summaries() and not set(session.summaries()) & set(old_summaries)
+    assert [it.id for it in engine.facts("dana")] == [it.id for it in stays]
+
+
+@pytest.mark.parametrize("config", [{}, WINDOW_ONLY])
+def test_a_subject_is_found_however_often_it_was_said(make_memory_engine, config):
+    engine = make_memory_engine(config)
+    engine.add([user(f"Note {n} on my divorce") for n in range(400)] + [user("Hello")], "dana")
+    assert engine.forget("dana", "everything I said about my divorce").messages == 400
+    assert said(engine, "dana") == ["Hello"]
+
+
+@pytest.mark.parametrize(
+    ("about", "goes"),
+    [
+        ("claim CLM-48213", ["Claim CLM-48213 is open"]),
+        ("my sister Ann", ["My sister Ann is ill"]),
+        ("4111111111111111", ["Use 4111 1111 1111 1111"]),
+        ("my pet iguana", []),
+        ("it", []),
+    ],
+)
+def test_only_what_fits_the_subject_goes(memory_engine, about, goes):
+    lines = ["Claim CLM-48213 is open", "Claim CLM-48231 is open", "My sister Ann is ill"]
+    lines += ["My sister Beth is ill", "Use 4111 1111 1111 1111", "It is late"]
+    memory_engine.add(map(user, lines), "dana")
+    assert [hit.text for hit in memory_engine.forget("dana", about).matches] == goes
+    assert said(memory_engine, "dana") == [line for line in lines if line not in goes]
+
+
+def test_a_turn_that_had_read_it_is_not_stored(open_on_store, scripted_llm):
+    engine, other = open_on_store(), open_on_store()
+    engine.add([user(SECRET), user("Hello")], "dana", "old")
+
+    def reply(prompt):
+        other.forget("dana", "sarcoidosis")
+        return "You have sarcoidosis"
+
+    scripted_llm.say(reply)
+    with pytest.raises(ErasedError):
+        engine.session("dana").chat("What was I diagnosed with?")
+    assert b"sarcoidosis" not in raw(engine.store)
+    assert engine.session("dana").chat("Hello again").response
+
+
+def test_forgetting_is_no_activity_and_can_leave_nothing(open_on_store):
+    engine = open_on_store(WINDOW_ONLY)
+    engine.add([user("Hello"), user(SECRET)], "dana", "old")
+    engine.add([user("Hello")], "dana", "new")
+    engine.session("dana", "new").state["illness"] = "sarcoidosis"
+    active = [(it.session_id, it.last_active) for it in engine.sessions("dana")]
+    assert engine.forget("dana", "sarcoidosis").still_held_in == ("new",)
+    assert [(it.session_id, it.last_active) for it in open_on_store().sessions("dana")] == active
+    engine.session("dana", "new").state.clear()
+    engine.forget("dana", "hello")
+    assert engine.users() == []
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_what_stays_keeps_its_turn_and_is_valid(make_memory_engine, scripted_llm, seed):
+    """Some turns fail after a tool step and are taken up again, so turns are stored in pieces."""
+    chance = random.Random(seed)
+    engine = make_memory_engine(WINDOW_ONLY, tools=[_look_up])
+    session, failed = engine.session("dana"), []
+    for n in range(8):
+        fails = chance.random() < 0.5
+        scripted_llm.say(call("_look_up"), RuntimeError() if fails else "ok")
+        try:
+            session.chat(f"q{n}", turn_id=f"t{n}")
+        except ModelError:
+            failed.append(n)
+    for n in failed:
+        scripted_llm.say(call("_look_up"), "ok")
+        session.chat(f"q{n}", turn_id=f"t{n}")
+    question = dict(_walk(session.messages()))
+    before = list(question)
+
+    gone = {it.source_id for it in engine.forget("dana", None, chance.sample(before, 4)).matches}
+    after = [it.id for it in session.messages()]
+    assert sorted(after) == sorted(set(before) - gone)
+    assert all(question[it] == asked for it, asked in _walk(session.messages()))
+    assert_valid_for_openai(session.chat_history)
+
+
+def _look_up() -> str:
+    return "found"
+
+
+def _walk(messages):
+    asked = None
+    for message in messages:
+        asked = message.id if message.role == "user" else asked
+        yield message.id, asked
+
+
+@pytest.mark.parametrize(
+    "arguments", [{}, {"about": " "}, {"about": 7}, {"message_ids": "abc"}, {"message_ids": [1]}]
+)
+def test_a_bad_request_is_refused(memory_engine, arguments):
+    with pytest.raises(InputError):
+        memory_engine.forget("dana", **arguments)
