@@ -12,6 +12,7 @@ from llamamem import archive
 from llamamem.agent.runner import Runner
 from llamamem.client_context import ClientContext, build_context, load_fence
 from llamamem.config import Config
+from llamamem.config.schema import time_zone
 from llamamem.dialects.intake import to_messages
 from llamamem.distill.factbook import FactBook
 from llamamem.distill.service import Distiller
@@ -147,14 +148,34 @@ class Engine:
         kind: Kind | Sequence[Kind] | None = None,
         since: datetime | str | None = None,
         until: datetime | str | None = None,
+        where: Mapping[str, Any] | None = None,
+        min_relevance: float = 0.0,
     ) -> list[Hit]:
-        """The best matches in one user's memory, best first. Times without a zone are UTC."""
+        """The best matches in one user's memory, best first.
+
+        `where` keeps the messages whose metadata has those values, and `min_relevance` the hits
+        that match at least that well, from 0 to 1. Times without a zone are in the config's.
+        """
         owner = self.owner(user_id)
         if not isinstance(query, str) or not isinstance(limit, int) or limit < 1:
             raise InputError("`search` takes a string, and a limit of 1 or more")
-        start, end = (None if time is None else to_timestamp(time) for time in (since, until))
+        if not isinstance(where, Mapping | None):
+            raise InputError("`where` takes a dict of metadata keys and values")
+        if not (isinstance(min_relevance, int | float) and 0 <= min_relevance <= 1):
+            raise InputError("`min_relevance` takes a number from 0 to 1")
+        zone = time_zone(self.config.timezone)
+        start, end = (None if time is None else to_timestamp(time, zone) for time in (since, until))
         return self.recall.search(
-            query, owner, limit, session_id=session_id, kind=kind, since=start, until=end
+            query,
+            owner,
+            limit,
+            session_id=session_id,
+            kind=kind,
+            since=start,
+            until=end,
+            where=where,
+            min_relevance=min_relevance,
+            now=datetime.now(zone),
         )
 
     def facts(self, user_id: str, history: bool = False) -> list[Fact]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from llamamem.agent.marks import tool
 from llamamem.recall.service import Recall
+from llamamem.records.prompt import Hit
 from llamamem.records.turns import last_question_id
 
 if TYPE_CHECKING:
@@ -25,10 +26,12 @@ def search_tool(recall: Recall) -> Callable[..., str]:
         hits = [
             it for it in recall.search(query, session.owner, HITS + 1) if it.source_id != asking
         ]
-        found = [
-            {"date": f"{hit.timestamp:%Y-%m-%d}", "from": hit.speaker or hit.kind, "text": hit.text}
-            for hit in sorted(hits[:HITS], key=lambda hit: hit.timestamp)
-        ]
+        found = [_described(hit) for hit in sorted(hits[:HITS], key=lambda hit: hit.timestamp)]
         return json.dumps(found, ensure_ascii=False) if found else "Nothing was found."
 
     return search_memory
+
+
+def _described(hit: Hit) -> dict[str, object]:
+    entry = {"date": f"{hit.timestamp:%Y-%m-%d}", "from": hit.speaker or hit.kind, "text": hit.text}
+    return {**entry, "outdated": True} if hit.outdated else {**entry}

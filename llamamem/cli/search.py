@@ -1,5 +1,6 @@
 """`llamamem search` and `llamamem reindex`."""
 
+import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -31,11 +32,16 @@ def search(
     since: Annotated[str | None, typer.Option(help="An ISO date or time.")] = None,
     until: Annotated[str | None, typer.Option(help="An ISO date or time.")] = None,
     limit: Annotated[int, typer.Option("--limit", "-n", min=1)] = 5,
+    min_relevance: Annotated[float, typer.Option(min=0, max=1, help="From 0 to 1.")] = 0,
+    where: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Message metadata; repeat it.")
+    ] = None,
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Search one user's memory."""
     filters: dict[str, Any] = {"kind": kind or None, "since": since, "until": until}
+    filters |= {"min_relevance": min_relevance, "where": dict(map(_condition, where or ()))}
     user_id = user_or_login(user)
     with open_engine(config) as engine:
         hits = engine.search(query, user_id, limit, session_id=session, **filters)
@@ -47,11 +53,23 @@ def search(
         console.print(f"Nothing found for the user {one_line(user_id)}.")
 
 
+def _condition(text: str) -> tuple[str, Any]:
+    """The value is read as JSON if it is that, so that 7 and true are not strings."""
+    key, has_value, value = text.partition("=")
+    if not has_value:
+        raise typer.BadParameter("give it as KEY=VALUE", param_hint="--where")
+    try:
+        return key, json.loads(value)
+    except ValueError:
+        return key, value
+
+
 def print_hits(hits: Sequence[Hit]) -> None:
     """Two lines each, which reads well at any width."""
     for hit in hits:
         source = hit.speaker if hit.kind == "message" else f"{hit.kind} {hit.speaker}".strip()
-        details = [when(hit.timestamp), source, hit.session_id, f"score {hit.score:.2f}"]
+        details = [when(hit.timestamp), source, hit.session_id, f"relevance {hit.relevance:.2f}"]
+        details += [hit.owner and f"shared by {hit.owner}", "outdated" if hit.outdated else None]
         details += [f"{hit.tokens} tokens"] if hit.tokens else []
         console.print(one_line(" · ".join(filter(None, details))), style="dim")
         console.print(indented(one_line(hit.text, 1000)))

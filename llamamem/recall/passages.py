@@ -79,14 +79,14 @@ def message_passages(
     """The passages of consecutive messages. System messages and blank ones have none."""
     passages = []
     for position, message in enumerate(messages, first_position):
-        text, role, name = message.text, message.role, message.name
+        text, role, name = message.remembered_text, message.role, message.name
         if role == "system" or not text or text.isspace():
             continue
         kind: Kind = "tool" if role == "tool" else "message"
-        only_text = len(message.blocks) == 1
+        only_text = len(message.blocks) == 1 and message.blocks[0]["block_type"] == "text"
         tokens = max(1, message.tokens - MESSAGE_TOKENS) if only_text else _estimate(text)
         source = kind, session_id, message.id, position, message.timestamp
-        metadata = getattr(message, "metadata", None)
+        metadata = message.metadata or None
         longest = max(len(text) * PASSAGE_TOKENS // tokens, len(text) // MAX_PASSAGES, 1)
         for start, piece in cut(text, longest):
             share = 1 + tokens * len(piece) // len(text)
