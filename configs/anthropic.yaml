@@ -1,14 +1,13 @@
-# Any LlamaIndex model, by its class. This one needs the `anthropic` extra.
+# Claude. Needs the `anthropic` extra.
 
 llm:
   class: llama_index.llms.anthropic.Anthropic
-  model: claude-sonnet-4-5
+  model: claude-sonnet-5-6
   api_key: ${ANTHROPIC_API_KEY}
-  max_tokens: 1024
   options: {}               # further arguments for the class
 
 summaries:
-  model: claude-haiku-4-5   # a cheaper one for the background work
+  model: claude-haiku-5-5   # a cheaper one for the background work
 
 facts:
-  model: claude-haiku-4-5
+  model: claude-haiku-5-5

@@ -8,6 +8,8 @@ from llamamem.testing import KeywordEmbedding
 
 pytest_plugins = ["tests.servers", "pytester"]
 
+PROVIDER_VARIABLES = ("OPENAI_", "ANTHROPIC_", "AZURE_", "AWS_", "GOOGLE_", "GEMINI_", "OLLAMA_")
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -21,8 +23,12 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def no_real_models(monkeypatch):
     """A developer's own key must never be used by a test."""
-    for name in [name for name in os.environ if name.startswith(("OPENAI_", "ANTHROPIC_"))]:
+    for name in [name for name in os.environ if name.startswith(PROVIDER_VARIABLES)]:
         monkeypatch.delenv(name)
+    # Or AWS's client would look for credentials in files and at a metadata address.
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy-id")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy-key")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
 
 
 @pytest.fixture

@@ -28,7 +28,9 @@ def test_each_example_makes_an_engine(path, tmp_path, monkeypatch, redis_url, po
     monkeypatch.setenv("POSTGRES_URL", postgres_url)
     monkeypatch.setenv("QDRANT_URL", "http://127.0.0.1:9")
     monkeypatch.setenv("QDRANT_API_KEY", "unused")
-    monkeypatch.setenv("ANTHROPIC_API_KEY", "unused")
+    monkeypatch.setenv("AZURE_OPENAI_ENDPOINT", "http://127.0.0.1:9")
+    for provider in ("ANTHROPIC", "AZURE_OPENAI", "GOOGLE", "OPENAI"):
+        monkeypatch.setenv(f"{provider}_API_KEY", "unused")
     with create_engine(path) as engine:
         session = engine.session(path.stem)
         session.state["step"] = 1

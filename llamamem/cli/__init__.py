@@ -9,7 +9,19 @@ import sys
 import typer
 from dotenv import find_dotenv, load_dotenv
 
-from llamamem.cli import chat, eval, explain, facts, mcp, privacy, replay, search, serve, show
+from llamamem.cli import (
+    chat,
+    doctor,
+    eval,
+    explain,
+    facts,
+    mcp,
+    privacy,
+    replay,
+    search,
+    serve,
+    show,
+)
 from llamamem.cli.common import errors, plain, warn, with_tenant_option
 from llamamem.errors import ConfigError, LlamaMemError
 
@@ -31,6 +43,7 @@ app.command()(serve.serve)
 app.command()(with_tenant_option(mcp.mcp))
 app.command("eval")(eval.evaluate)
 app.command()(search.reindex)
+app.command()(doctor.doctor)
 
 
 class _Warnings(logging.Handler):

@@ -1,7 +1,8 @@
-"""Squeezes one turn into the tokens that are left. The user's own words are never shortened."""
+"""Squeezes one turn into the tokens that are left."""
 
 from collections.abc import Sequence
 
+from llamamem.models.attachments import attachment_mark
 from llamamem.records.message import (
     MESSAGE_TOKENS,
     Block,
@@ -18,6 +19,7 @@ SHORTENED_NOTE = " [… shortened]"
 
 
 def shorten_text(text: str, limit: int) -> str:
+    """`text` within `limit` tokens, with a note at its end if it was cut."""
     start = first_tokens(text, limit)
     if start == text:
         return text
@@ -82,4 +84,4 @@ def _cap_block(block: Block, cap: int) -> Block | None:
         case "thinking":  # Providers sign it, so it goes whole or not at all.
             return None
         case kind:
-            return text_block(f"[{kind}]{SHORTENED_NOTE}")
+            return text_block(attachment_mark(kind, None))

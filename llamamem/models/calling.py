@@ -9,7 +9,7 @@ from functools import cache, partial
 from typing import Any
 
 from llama_index.core.base.llms.types import ChatMessage, ChatResponse, TextBlock
-from llama_index.core.llms import LLM, CustomLLM
+from llama_index.core.llms import LLM, CustomLLM, callbacks
 from llama_index.core.tools import BaseTool
 
 from llamamem.models.outcome import Outcome, ProviderError
@@ -152,7 +152,11 @@ class ModelCall:
 @cache
 def _only_wraps_sync(kind: type[LLM]) -> bool:
     """Whether `achat` calls `chat` and awaits nothing, as `CustomLLM`'s does. It would block."""
-    code = inspect.unwrap(kind.achat).__code__
+    method = inspect.unwrap(kind.achat)
+    # LlamaIndex's `llm_chat_callback` keeps the method that it wraps only in its closure.
+    while method.__code__.co_filename == callbacks.__file__:
+        method = inspect.getclosurevars(method).nonlocals["f"]
+    code = method.__code__
     awaits = any(step.opname == "GET_AWAITABLE" for step in dis.get_instructions(code))
     return "chat" in code.co_names and not awaits
 

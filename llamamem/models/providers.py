@@ -1,8 +1,10 @@
 """What each provider's LlamaIndex integration needs, beyond a prompt that alternates."""
 
 import base64
+import os
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, cast
 
 from llama_index.core.base.llms.types import (
@@ -164,10 +166,19 @@ class Ollama(Provider):
 
     def __init__(self, llm: Any, min_output_tokens: int) -> None:
         super().__init__(llm, min_output_tokens)
-        given = llm._client  # Perhaps the caller's, for another server than `base_url`.
-        self.sync_only = (
-            given is not None and given._client.base_url != llm.async_client._client.base_url
+        ours = _ollama_client(
+            llm.base_url, llm.request_timeout, *(llm.headers or {}).items(), process_id=os.getpid()
         )
+        # The object may hold a client that the caller gave it, or that another loop has used.
+        given = llm._client and llm._client._client
+        is_other = given and (given.base_url, given.headers) != (
+            ours._client.base_url,
+            ours._client.headers,
+        )
+        self.sync_only = bool(is_other or llm._async_client)
+        if not (self.sync_only or has_own_chat(type(llm))):
+            self.llm = llm.model_copy()
+            self.llm._async_client = ours
 
     def schema_options(self, schema: Schema, has_tools: bool) -> Options:
         """Ollama applies the schema to every token, so that no tool could be called."""
@@ -196,6 +207,13 @@ def has_own_chat(kind: type[Any]) -> bool:
         if not base.__module__.startswith(("llama_index.", "llamamem."))
     ]
     return any(method in vars(base) for base in own for method in methods)
+
+
+@lru_cache
+def _ollama_client(host: str, timeout: float, *headers: tuple[str, str], process_id: int) -> Any:
+    from ollama import AsyncClient
+
+    return AsyncClient(host, timeout=timeout, headers=dict(headers))
 
 
 def _has_only_sync_client(llm: Any) -> bool:

@@ -97,7 +97,7 @@ def _build(
             if not isinstance(metadata, dict):
                 raise InputError(f"`metadata` is a dict, not {type(metadata).__name__}")
             fields = {"metadata": storable_json(metadata), **fields}
-        if extras.get("tool_call_id") == []:  # Bedrock's integration puts this on every reply.
+        if isinstance(extras.get("tool_call_id"), list):  # Bedrock puts one on each reply.
             del extras["tool_call_id"]
         extras = _plain_data(extras)
         # Calls are kept as blocks only: beside these two keys, LlamaIndex sends all the others.

@@ -1,4 +1,3 @@
-import os
 from contextlib import ExitStack
 
 import pytest
@@ -6,16 +5,6 @@ import pytest
 from llamamem import create_engine
 from tests.helpers import WINDOW_ONLY
 from tests.providers import stand_ins
-
-
-@pytest.fixture(autouse=True)
-def no_cloud_credentials(monkeypatch):
-    """Clients get dummy keys and a loopback URL, and must look nowhere else."""
-    for name in [
-        it for it in os.environ if it.startswith(("AWS_", "GOOGLE_", "GEMINI_", "AZURE_"))
-    ]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
 
 
 @pytest.fixture(params=stand_ins.ALL, ids=lambda kind: kind.__name__)
