@@ -22,9 +22,13 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def no_real_models(monkeypatch):
-    """A developer's own key must never be used by a test."""
+    """A developer's own key must never be used by a test, and no library may send traces."""
     for name in [name for name in os.environ if name.startswith(PROVIDER_VARIABLES)]:
         monkeypatch.delenv(name)
+    monkeypatch.delenv("LLAMAMEM_TOKEN", raising=False)
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+    for name in ("LANGSMITH_TRACING", "LANGSMITH_TRACING_V2", "LANGCHAIN_TRACING_V2"):
+        monkeypatch.setenv(name, "false")
     # Or AWS's client would look for credentials in files and at a metadata address.
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy-id")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy-key")

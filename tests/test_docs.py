@@ -29,6 +29,7 @@ def pages_with(language):
 @pages_with("python")
 def test_python_examples_run(page, workplace, monkeypatch, request):
     code = "\n".join(blocks(page, "python"))
+    monkeypatch.setenv("OPENAI_API_KEY", "none")  # OpenAI's client needs one for any server.
     for name in ("REDIS_URL", "POSTGRES_URL"):
         if name in code:
             monkeypatch.setenv(name, request.getfixturevalue(name.lower()))
