@@ -29,8 +29,15 @@ def evaluate(
         typer.Option("--budget", "-b", min=1, help="Tokens; repeat it. Default: 250 to 2,000."),
     ] = None,
     answers: Annotated[
-        bool, typer.Option("--answers", help="Also score the model's replies: one call each.")
+        bool, typer.Option("--answers", help="Also score the model's replies: two calls each.")
     ] = False,
+    unrelated: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Questions that need no memory, one a line."),
+    ] = None,
+    questions: Annotated[
+        int | None, typer.Option(min=1, help="Ask only this many of each file's questions.")
+    ] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="A PNG, SVG or PDF.")] = None,
     config: ConfigOption = None,
     as_json: JsonOption = False,
@@ -39,11 +46,14 @@ def evaluate(
     from llamamem.config import load_config
     from llamamem.evaluation import plot as plotting
     from llamamem.evaluation import run
-    from llamamem.evaluation.dataset import read_sets
+    from llamamem.evaluation.dataset import read_questions, read_sets, sampled
 
     if plot:
         plotting.check_plot(plot)
     settings, sets = load_config(config), read_sets(files)
+    if questions:
+        sets = {name: sampled(users, questions) for name, users in sets.items()}
+    general = read_questions(unrelated) if unrelated else []
     # Replies cost money, so they are asked for at one budget unless more are named.
     budgets = budget or [settings.recall.token_limit, *(() if answers else BUDGETS)]
     with progress_bar() as bar:
@@ -52,7 +62,9 @@ def evaluate(
         def progress(doing: str, done: int, total: int) -> None:
             bar.update(task, description=doing, completed=done, total=total)
 
-        results = run.evaluate(sets, settings, budgets, answers=answers, progress=progress)
+        results = run.evaluate(
+            sets, settings, budgets, answers=answers, unrelated=general, progress=progress
+        )
     if as_json:
         print_json(results)
     else:
@@ -74,7 +86,14 @@ def _print_set(results: Sequence[Result], our_name: str) -> None:
         rows.add_row(f"{system} (baseline)", *line)
     rows.add_row("tokens used", *[f"{it.tokens:,.0f}" for it in ours])
     rows.add_row("p50 / p95 ms", *[f"{it.p50_ms:.1f} / {it.p95_ms:.1f}" for it in ours])
-    if ours[0].answer_f1 is not None:
-        rows.add_row("answer F1", *[f"{it.answer_f1:.3f}" for it in ours])
+    if ours[0].unrelated_tokens is not None:
+        rows.add_row("tokens, unrelated", *[f"{it.unrelated_tokens:,.0f}" for it in ours])
+    if ours[0].overruled:
+        alone = [f"{it.overruled_alone} of {it.overruled}" for it in ours]
+        rows.add_row("overruled, shown alone", *alone)
+    for system in dict.fromkeys(it.system for it in results if it.replies):
+        answered = [it for it in results if it.system == system]
+        scores = [f"{it.answer_f1:.3f} / {it.answer_found:.3f}" for it in answered]
+        rows.add_row(f"answer F1 / found, {system}", *scores)
     console.print(heading, style="bold")
     console.print(rows, "")

@@ -1,6 +1,5 @@
 """Plain ways to fill the same budget. They pay for the same labels and dates."""
 
-from collections.abc import Sequence
 from datetime import datetime
 
 import numpy as np
@@ -13,10 +12,8 @@ from llamamem.records.prompt import Recalled
 DENSE, NEWEST = "dense", "newest"
 
 
-def baselines(
-    question: str, now: datetime, budgets: Sequence[int], source: Source
-) -> dict[tuple[str, int], Recalled]:
-    """What embedding search alone, and the newest messages, put in a prompt at each budget."""
+def baselines(question: str, now: datetime, budget: int, source: Source) -> dict[str, Recalled]:
+    """What embedding search alone, and the newest messages, put in a prompt."""
     table = source.table
     orders = {NEWEST: np.argsort(table.columns["time"], kind="stable")[::-1]}
     if source.search:
@@ -24,9 +21,8 @@ def baselines(
         cosines, _ = source.search(read_question(question, table, now).text, None)
         orders = {DENSE: np.argsort(-cosines)[: np.count_nonzero(~np.isnan(cosines))]} | orders
     return {
-        (system, budget): pack(
+        system: pack(
             [source], [Choice(0, row) for row in rows[:budget].tolist()], budget, now, alone=True
         )
         for system, rows in orders.items()
-        for budget in budgets
     }

@@ -21,6 +21,17 @@ def answer_f1(answer: str, reference: str) -> float:
     return 2 * (given & wanted).total() / (given.total() + wanted.total() or 1)
 
 
+def answer_found(answer: str, reference: str) -> float:
+    """The share of the words of `reference` that `answer` has. A long answer loses nothing."""
+    wanted = set(_words(reference))
+    return len(wanted.intersection(_words(answer))) / (len(wanted) or 1)
+
+
+def is_shown_alone(overruled: str, overruling: str, prompt: str) -> bool:
+    """Whether `prompt` holds half of a statement or more, and less of what overrules it."""
+    return evidence_recall([overruled], prompt) >= 0.5 > evidence_recall([overruling], prompt)
+
+
 def _words(text: str) -> list[str]:
     return re.findall(r"\w+", text.casefold())
 

@@ -21,6 +21,7 @@ def check_plot(path: Path) -> None:
 
 
 def plot(results: Sequence[Result], path: Path) -> None:
+    """Draw `results` into an image file."""
     from matplotlib.figure import Figure
 
     sets = list(dict.fromkeys(result.set for result in results))

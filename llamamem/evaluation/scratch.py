@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from llamamem.config import Config
 from llamamem.engine import Engine
 from llamamem.errors import InputError
-from llamamem.evaluation.dataset import Conversation
+from llamamem.evaluation.dataset import LabelledUser
 from llamamem.factory import create_engine
 
 # What is being done, how much of it is done, and of how much.
@@ -18,25 +18,29 @@ Progress = Callable[[str, int, int], None]
 NEW_SESSION = "question"
 
 
-class User(NamedTuple):
+class StoredUser(NamedTuple):
+    """A labelled user, and the id that they have in the scratch store."""
+
     id: str
     set_name: str
-    conversation: Conversation
+    conversation: LabelledUser
 
 
 class Scratch(NamedTuple):
-    users: list[User]
+    """A scratch store that holds the labelled users."""
+
+    users: list[StoredUser]
     # Opens an engine with that recall budget. Open one at a time.
     engine: Callable[[int], Engine]
 
 
 @contextmanager
 def scratch(
-    sets: Mapping[str, list[Conversation]], config: Config, progress: Progress, **objects: Any
+    sets: Mapping[str, list[LabelledUser]], config: Config, progress: Progress, **objects: Any
 ) -> Iterator[Scratch]:
     """Store and index `sets`. Of `config`, nothing that says where data is kept is used."""
     named = [(name, conversation) for name in sets for conversation in sets[name]]
-    users = [User(str(number), *pair) for number, pair in enumerate(named)]
+    users = [StoredUser(str(number), *pair) for number, pair in enumerate(named)]
     with TemporaryDirectory(prefix="llamamem-eval-") as folder:
 
         def open_engine(budget: int) -> Engine:
@@ -55,7 +59,7 @@ def scratch(
         yield Scratch(users, open_engine)
 
 
-def _store(engine: Engine, user: User) -> None:
+def _store(engine: Engine, user: StoredUser) -> None:
     for number, session in enumerate(user.conversation.sessions):
         try:
             engine.add([said.as_message() for said in session.messages], user.id, f"{number:06}")
