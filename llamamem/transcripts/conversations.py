@@ -1,5 +1,6 @@
 """Turns a conversation of any format into messages that can be stored."""
 
+import re
 from collections.abc import Iterator
 from datetime import datetime
 from itertools import islice, pairwise
@@ -22,6 +23,9 @@ from llamamem.records.message import Message, new_message, text_block, with_bloc
 from llamamem.transcripts.field_names import to_id
 from llamamem.transcripts.recorded import FileContext, Recorded
 from llamamem.transcripts.run_report import BAD_INPUT
+
+# Open models start a reply with their thoughts, and many programs log it whole.
+_THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
 
 
 class Entry(NamedTuple):
@@ -56,14 +60,15 @@ def build_entries(recorded: Recorded, context: FileContext) -> list[Entry]:
     chats = list(_translated(recorded, context))
     clock.observe(recorded.started)
     for _, chat in chats:
-        clock.observe(isinstance(chat, dict) and chat.get("timestamp"))
+        if isinstance(chat, dict) and "timestamp" in chat:
+            clock.observe(chat["timestamp"])
     entries: list[Entry] = []
     after_gap = False
     for place, chat in chats:
         try:
             if isinstance(chat, Exception):
                 raise chat
-            timestamp = clock.read(written := chat.get("timestamp"), place)
+            timestamp = clock.read(written, place) if (written := chat.get("timestamp")) else None
             if written and not timestamp:
                 report.skipped["time without a date"] += 1
             if message := _message(chat, timestamp, context):
@@ -92,7 +97,8 @@ def _translated(recorded: Recorded, context: FileContext) -> Iterator[tuple[str,
         except BAD_INPUT as error:
             yield place, error
         else:
-            yield from ((place, chat) for chat in chats)
+            for chat in chats:
+                yield place, chat
 
 
 def _append(entries: list[Entry], entry: Entry) -> None:
@@ -115,6 +121,9 @@ def _message(chat: Json, timestamp: datetime | None, context: FileContext) -> Me
         return None
     if not name and context.roles.is_own_name(label):
         name = label
+    if role == "assistant" and isinstance(content, str) and (thought := _THOUGHT.match(content)):
+        skipped["thinking"] += 1
+        content = content[thought.end() :]
     named = {"name": storable_text(name)} if name and isinstance(name, str) else {}
     calls = {key: chat[key] for key in CALL_KEYS if chat.get(key)}
     if isinstance(content, str) and role != "tool" and not calls:  # Most are, so it is kept quick.

@@ -30,7 +30,8 @@ _SPELLINGS = {
     "actor who direction",
     "text": "content message text messagetext messagecontent messagebody body utterance msg value",
     "time": "timestamp timestamputc createdat createtime datetime sentat created time date ts "
-    "(?:created|log|logged|sent|start|message|chat)(?:at|on|date|time|timestamp)",
+    "(?:created|log|logged|sent|start|message|chat)(?:at|on|date|time|timestamp) "
+    "timestamp(?:iso|local|ms|str) datetime(?:iso|utc)",
     "name": "name speakername sendername authorname username speaker sender author",
     "id": "messageid msgid postid tweetid commentid id",
     "reply_to": "previousresponseid (?:in)?(?:reply|response)to(?:(?!user|screen).*id)? "

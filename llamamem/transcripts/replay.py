@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("llamamem")
 
 # What is read is stored once it reaches either of these.
-BATCH_MESSAGES = 2000
+BATCH_MESSAGES = 5000
 BATCH_BYTES = 4_000_000
 
 

@@ -1,8 +1,7 @@
 """Stores conversations in batches. Each is one commit, checked against what it was planned on."""
 
-import sqlite3
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from itertools import chain, count
 from typing import NamedTuple
 
 from llamamem.errors import InputError
@@ -13,7 +12,12 @@ from llamamem.repository.retrying import until_committed
 from llamamem.repository.session_log import SessionLogs
 from llamamem.repository.tail import Tail, place
 from llamamem.transcripts.conversations import Conversation, Entry
+from llamamem.transcripts.disk_tally import DiskTally
 from llamamem.transcripts.session_matching import Match, match, merge, session_names
+
+# A batch this large is worth asking whether its user is new, which spares most of its reads.
+LARGE_BATCH = 100
+_UNCLAIMED = -1
 
 
 class Placement(NamedTuple):
@@ -33,9 +37,10 @@ class SessionWriter:
         self._scope = scope
         self._logs, self._distill, self._dry_run = logs, distill, dry_run
         # Two conversations in one file are two, even if one is the start of the other. So this
-        # counts, on disk, the sessions that each file has claimed and its identical conversations.
-        self._tally = sqlite3.connect("")
-        self._tally.execute("CREATE TABLE tally (file, key, n, PRIMARY KEY (file, key))")
+        # holds which file last claimed each session, and how many copies of a conversation it had.
+        self._tally = DiskTally()
+        # Those who had nothing stored before this run. The tally knows all their sessions.
+        self._new_owners: set[str] = set()
 
     def close(self) -> None:
         """Delete the temporary file."""
@@ -43,70 +48,84 @@ class SessionWriter:
 
     def write(self, batch: Sequence[Conversation]) -> list[Placement]:
         """Store conversations of one user, in one commit."""
+        owner, attempts = owner_of(batch[0].user_id, self._scope), count()
+        if len(batch) >= LARGE_BATCH and not self._logs.repository.changes(owner, None)[0].length:
+            self._new_owners.add(owner)
 
         def attempt() -> list[Placement]:
-            with self._tally:  # Rolled back on a conflict.
-                plan = _Plan(self._logs, owner_of(batch[0].user_id, self._scope))
-                options = list(map(self._options, batch))
-                plan.read(chain.from_iterable(options))
-                outcomes = [self._place(*it, plan) for it in zip(batch, options, strict=True)]
-                if not self._dry_run:
-                    plan.commit()
-                return outcomes
+            if next(attempts):  # Somebody else is writing too.
+                self._new_owners.discard(owner)
+            self._tally.discard()
+            plan, options = _Plan(self._logs, owner), self._options(batch)
+            self._read(plan, list(chain.from_iterable(options)))
+            placements = [self._place(*it, plan) for it in zip(batch, options, strict=True)]
+            if not self._dry_run:
+                plan.commit()
+            self._tally.save()
+            return placements
 
         return until_committed(attempt)
 
-    def _options(self, conversation: Conversation) -> list[str]:
-        """Its own id, or a name for each of its starts and a last resort."""
-        if conversation.session_id is not None:
-            return [conversation.session_id]
-        names = session_names(conversation)
-        return [*names, f"{names[-1]}-{self._count(conversation.file, f'copies of {names[-1]}')}"]
+    def _options(self, batch: Sequence[Conversation]) -> list[list[str]]:
+        """For each: its own id, or a name for each of its starts and a last resort."""
+        options = [
+            [it.session_id] if it.session_id is not None else session_names(it) for it in batch
+        ]
+        unnamed = [
+            (it.file, names)
+            for it, names in zip(batch, options, strict=True)
+            if it.session_id is None
+        ]
+        self._tally.fetch((file, names[-1]) for file, names in unnamed)
+        for file, names in unnamed:
+            self._tally[file, names[-1]] += 1
+            names.append(f"{names[-1]}-{self._tally[file, names[-1]]}")
+        return options
+
+    def _read(self, plan: _Plan, names: list[str]) -> None:
+        self._tally.fetch([(plan.owner, name) for name in names])
+        if plan.owner in self._new_owners:
+            names = [name for name in names if self._tally[plan.owner, name]]
+        plan.read(names)
 
     def _place(self, conversation: Conversation, options: list[str], plan: _Plan) -> Placement:
-        entries, file = conversation.entries, conversation.file
+        entries, claim = conversation.entries, conversation.file + 1
         has_id = conversation.session_id is not None
         taken = plan.matches(entries, options)
         if has_id and not all(it.fits for it in taken.values()):
             if conversation.is_own_user:
                 return Placement(None, 0, [])
-            plan.read(options := [*options, *session_names(conversation)])
+            self._read(plan, options := [*options, *session_names(conversation)])
             taken = plan.matches(entries, options)
-        fitting = [it for it in taken if taken[it].fits and (has_id or not self._claimed(file, it))]
+        fitting = [
+            it
+            for it in taken
+            if taken[it].fits and (has_id or self._tally[plan.owner, it] != claim)
+        ]
         if fitting:
             name = max(fitting, key=lambda it: (taken[it].shared, taken[it].is_whole))
         else:
             name = _free_name(options, taken, has_id)
         before = plan.sessions.get(name, ())
         best = taken.get(name, Match(True, []))
-        if best.is_whole and not has_id:
-            self._count(file, name)
+        key = plan.owner, name
+        self._tally[key] = claim if best.is_whole and not has_id else self._tally[key] or _UNCLAIMED
         plan.sessions[name] = after = merge(entries, before, best, self._distill)
         done = {message.id for message in before if message.distill}
         return Placement(name, len(after) - len(before), [it for it in after if it.id not in done])
-
-    def _count(self, file: int, key: str) -> int:
-        upsert = (
-            "INSERT INTO tally VALUES (?, ?, 1) ON CONFLICT DO UPDATE SET n = n + 1 RETURNING n"
-        )
-        return int(self._tally.execute(upsert, (file, key)).fetchone()[0])
-
-    def _claimed(self, file: int, key: str) -> bool:
-        query = "SELECT 1 FROM tally WHERE file = ? AND key = ?"
-        return self._tally.execute(query, (file, key)).fetchone() is not None
 
 
 class _Plan:
     """One user's sessions as they were read, and as they are to be."""
 
     def __init__(self, logs: SessionLogs, owner: str) -> None:
-        self._logs, self._owner = logs, owner
+        self._logs, self.owner = logs, owner
         self._stored: dict[str, Tail] = {}
         self.sessions: dict[str, Sequence[Message]] = {}
 
     def read(self, session_ids: Iterable[str]) -> None:
         unread = {it for it in session_ids if it not in self.sessions}
-        found = self._logs.repository.read_many(self._owner, map(MESSAGES.of, unread))
+        found = self._logs.repository.read_many(self.owner, map(MESSAGES.of, unread))
         for name, stored in zip(unread, found, strict=True):
             if stored.records:
                 self._stored[name] = Tail(*stored)
@@ -120,12 +139,12 @@ class _Plan:
         for name, messages in self.sessions.items():
             old = self._stored.get(name, Tail())
             if shared_start(old.history, messages) < len(old.messages):
-                self._logs.log(self._owner, name).set_history(old, messages)
+                self._logs.log(self.owner, name).set_history(old, messages)
             elif added := place(messages[len(old.messages) :], old.end_offset):
                 writes.append(Change(MESSAGES.of(name), added, expect=old.version))
         if writes:
             # Waking the background work for each session would only slow the load.
-            self._logs.repository.commit(self._owner, *writes, is_quiet=True)
+            self._logs.repository.commit(self.owner, *writes, is_quiet=True)
 
 
 def _free_name(options: list[str], taken: dict[str, Match], has_id: bool) -> str:

@@ -162,6 +162,11 @@ def test_exchanges_inside_a_conversation(engine, load, record):
     assert said(sessions(engine)["s"]) == [("user", "Why?"), ("assistant", "So.")]
 
 
+def test_thoughts_at_the_start_of_a_reply_are_left_out(engine, load):
+    report = load(as_csv([{"query": "Hi", "response": "<think>\nA greeting.\n</think>\n\nHello"}]))
+    assert (texts(engine), report.skipped) == ([["Hi", "Hello"]], {"thinking": 1})
+
+
 def test_an_instruction_is_asked_with_its_input(engine, load):
     load([{"instruction": "Translate", "input": "Hello", "output": "Olá"}])
     assert texts(engine) == [["Translate\n\nHello", "Olá"]]

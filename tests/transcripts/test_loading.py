@@ -7,9 +7,16 @@ from hypothesis import strategies as st
 
 from llamamem import ModelError, create_engine, replay
 from llamamem.transcripts import replay as replay_module
+from llamamem.transcripts import session_writer
 from tests.transcripts.conftest import chat, jsonl, only_session, sessions, texts
 
 WITH_AND_WITHOUT_ID = pytest.mark.parametrize("fields", [{}, {"sessionId": "s"}])
+
+
+@pytest.fixture(autouse=True)
+def new_users_skip_reads(monkeypatch):
+    """Take the short cut for new users even in small files. A second replay takes the long way."""
+    monkeypatch.setattr(session_writer, "LARGE_BATCH", 1)
 
 
 @WITH_AND_WITHOUT_ID
@@ -77,8 +84,11 @@ CONVERSATIONS = st.lists(
 
 
 @settings(max_examples=60)
-@given(CONVERSATIONS, st.randoms())
-def test_a_file_is_stored_whole_and_once_in_any_order(engine, load, conversations, random):
+@given(conversations=CONVERSATIONS, random=st.randoms(), batch=st.sampled_from([1, 5, 100]))
+def test_a_file_is_stored_whole_and_once_in_any_order(
+    engine, load, monkeypatch, conversations, random, batch
+):
+    monkeypatch.setattr(replay_module, "BATCH_MESSAGES", batch)
     user_id = str(next(USERS))
     load(jsonl(*(chat(*it) for it in conversations)), user_id)
     stored = texts(engine, user_id)

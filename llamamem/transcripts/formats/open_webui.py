@@ -17,9 +17,7 @@ from llamamem.transcripts.shapes.trees import linked, visible_branch
 
 # The page folds these away, but they are stored in the reply's text.
 _FOLDED = re.compile(
-    r'<details type="(reasoning|tool_calls|code_interpreter)".*?(?:</details>|\Z)\s*'
-    r"|\A\s*<(think)>.*?(?:</think>|\Z)\s*",
-    re.DOTALL,
+    r'<details type="(reasoning|tool_calls|code_interpreter)".*?(?:</details>|\Z)\s*', re.DOTALL
 )
 
 
@@ -55,7 +53,7 @@ def _translate(message: Json, context: FileContext) -> Iterator[Json]:
     count_attachments(message, context, "files")
     role, content, skipped = message.get("role"), message.get("content"), context.report.skipped
     if role == "assistant" and isinstance(content, str):
-        skipped.update(it[1] or it[2] for it in _FOLDED.finditer(content))
+        skipped.update(_FOLDED.findall(content))
         content = _FOLDED.sub("", content)
     given = {"role": role, "content": content}
     if not content and message.get("output"):  # Newer versions keep Responses items.

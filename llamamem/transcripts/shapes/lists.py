@@ -75,17 +75,17 @@ class JsonRecords:
             yield from found
             for conversation in self._log.conversations():
                 with self._report.reporting(conversation.place):
-                    yield from self._arranged(conversation)
+                    yield from self._arranged(conversation, list(conversation.messages))
         for name in self._unseen_columns.values():
             self._context.note_once(f"no record has the key {name!r}, which --column names")
 
     def _stream(self, stream: JsonStream) -> Iterator[Found]:
-        while stream.peek():
+        while token := stream.peek():
             place = f"{self._context.name}, line {stream.line}"
             try:
-                if stream.take(_REMARK):
+                if token in "`/" and stream.take(_REMARK):
                     continue
-                if stream.take(_ARRAY):
+                if token == "[" and stream.take(_ARRAY):
                     run = next(self._runs)
                     for number in stream.until("]"):
                         place = f"{self._context.name}, line {stream.line}, item {number}"
@@ -228,7 +228,12 @@ class JsonRecords:
     def _members(self, record: Json) -> list[Any] | None:
         """The conversations in `record`, if it holds several."""
         for key in _COLLECTIONS:
-            if isinstance(it := record.get(key), list) and it and self._is_conversation(it[0]):
+            if (
+                key in record
+                and isinstance(it := record[key], list)
+                and it
+                and self._is_conversation(it[0])
+            ):
                 return None if self._is_row(record) else it
         return None
 
@@ -287,8 +292,7 @@ class JsonRecords:
         """A list may hold a log, whose rows name their own users or sessions."""
         context = self._context
         messages = [(place, self._record(it)) for place, it in conversation.messages]
-        conversation = conversation._replace(messages=messages)
-        rows = [read_fields(it, context) if self._has_ids(it) else {} for _, it in messages]
+        rows = [read_fields(it, context) for _, it in messages if self._has_ids(it)]
         sessions = {row.get("session") for row in rows} - {None}
         # Beside a wrapper's user, an id on a reply is its author's.
         asked = [row for row in rows if not conversation.user_id or asks(row, context)]
@@ -296,7 +300,7 @@ class JsonRecords:
         # A wrapper that names a user or session has room for one.
         has_own_users = len(users) > bool(conversation.user_id)
         if not has_own_users and len(sessions) <= bool(conversation.session_id):
-            yield from self._arranged(conversation)
+            yield from self._arranged(conversation, messages)
             return
         run = next(self._runs)
         for place, message in messages:
@@ -311,9 +315,8 @@ class JsonRecords:
         keys = self._context.fields.layout(tuple(message)).keys
         return "user" in keys or "session" in keys or "metadata" in message
 
-    def _arranged(self, conversation: Recorded) -> Iterator[Recorded]:
+    def _arranged(self, conversation: Recorded, messages: Placed) -> Iterator[Recorded]:
         """A conversation's first message tells whether it is in a program's own format."""
-        messages = list(conversation.messages)
         format = self._message_format(messages[0][1]) if messages else None
         if format is None:
             yield conversation._replace(messages=messages, translate=translate_record)

@@ -60,6 +60,11 @@ def is_message(value: object, context: FileContext) -> bool:
 
 def as_record(value: Any, context: FileContext) -> Any:
     """A list of two strings is a speaker and their words, or else a question and its answer."""
+    if isinstance(value, dict):
+        for name in context.fields.given.values():  # A name like `payload.body` is a path.
+            if "." in name and name not in value:
+                value = value | _at_path(value, name)
+        return value
     match value:
         case [str(speaker), str(text)] if context.roles.find(speaker):
             return {"role": speaker, "content": text}
@@ -69,10 +74,6 @@ def as_record(value: Any, context: FileContext) -> Any:
                 "if the first is a speaker, pass --role NAME=user or NAME=assistant"
             )
             return {"question": question, "answer": answer}
-        case dict():
-            for name in context.fields.given.values():  # A name like `payload.body` is a path.
-                if "." in name and name not in value:
-                    value = value | _at_path(value, name)
     return value
 
 
