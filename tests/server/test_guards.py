@@ -1,0 +1,200 @@
+"""Tokens and their limits, odd ids, and bad input."""
+
+import json
+import re
+
+import pytest
+import schemathesis
+from aiohttp import web
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from schemathesis.specs.openapi.checks import positive_data_acceptance, unsupported_method
+
+from llamamem import ConfigError
+from llamamem.config import load_config
+from llamamem.server import create_app
+from llamamem.testing.server import LoopbackServer
+from tests.helpers import user
+from tests.server.conftest import bearer, path
+
+JUNE = path("dana", "june")
+HELLO = {"messages": [user("Hello")]}
+# For each route that takes a body, by the last part of its path.
+BODIES = {
+    "messages": HELLO,
+    "context": {"question": "Hello"},
+    "preview": {"question": "Hello"},
+    "search": {"query": "Hello"},
+    "chat": {"message": "Hello"},
+    "reply": {"message": "Hello"},
+    "facts": {"text": "Likes tea"},
+    "forget": {"about": "Hello"},
+    "june": {"title": "Hello"},
+}
+READING_POSTS = ("context", "preview", "search")
+
+
+def statuses(http, headers, user_id="dana", **params):
+    """The status of a valid request to every route in the OpenAPI description."""
+    found = {}
+    for template, methods in http.get("/openapi.json").json()["paths"].items():
+        target = template.format(user=user_id, session="june", id="none")
+        for method in map(str.upper, methods):
+            body = BODIES[target.rpartition("/")[2]] if method in ("POST", "PATCH") else None
+            response = http.request(method, target, headers=headers, json=body, params=params)
+            found[method, template] = response.status_code
+    return found
+
+
+@pytest.mark.parametrize("header", ["", "Bearer", "Bearer wrong", "Basic secret-staff"])
+def test_every_route_needs_a_token(http, header):
+    assert set(statuses(http, {"authorization": header}).values()) == {401}
+    assert http.post("/mcp", headers={"authorization": header}).status_code == 401
+
+
+def test_a_users_token_reaches_no_other_user_or_tenant(http):
+    for (_, template), status in statuses(http, bearer("dana"), "sam").items():
+        assert status == (200 if template in ("/v1/health", "/v1/token") else 403), template
+    for name in ("dana", "acme"):
+        assert set(statuses(http, bearer(name), tenant="other").values()) == {403}
+    for route in ("context", "preview", "chat", "reply"):
+        for shared, status in ((["house"], 200), (["house", "sam"], 403)):
+            body = BODIES[route] | {"shared": shared}
+            assert http.post(f"{JUNE}/{route}", json=body, headers=bearer("dana")).status_code == status
+
+
+def test_a_read_only_token_changes_nothing(http, engine):
+    engine.add([user("Hello")], "dana", "june")
+    for (method, template), status in statuses(http, bearer("auditor")).items():
+        assert (status != 403) == (method == "GET" or template.endswith(READING_POSTS)), template
+    assert [it.text for it in engine.session("dana", "june").messages()] == ["Hello"]
+
+
+def test_a_tenants_token_acts_in_its_tenant(http, engine):
+    http.post(f"{JUNE}/messages", json=HELLO, headers=bearer("acme"))
+    assert (engine.users(), engine.tenant("acme").users()) == ([], ["dana"])
+    assert http.get("/v1/users").json()["users"] == []
+    assert http.get("/v1/users?tenant=acme").json()["users"] == ["dana"]
+    assert http.get(path("dana"), headers=bearer("dana")).json()["messages"] == 0
+    assert http.get(path("dana"), headers=bearer("acme-dana")).json()["messages"] == 1
+
+
+def test_any_id_is_safe_in_a_path(http, engine):
+    awkward = ["", ".", "..", "=", "=.", "a/b", "a%2Fb", "a/sessions/b", "?#", " ", "\0\n", "\ud83d"]
+
+    def check(name):
+        assert http.post(f"{path(name, name)}/messages", json=HELLO).status_code == 200
+        assert engine.users() == http.get("/v1/users").json()["users"] == [name]
+        assert http.get(f"{path(name)}/sessions").json()[0]["session_id"] == name
+        found = http.post(f"{path(name, 'other')}/context", json={"question": "Hello"})
+        assert found.status_code == http.get(f"{path(name)}/export").status_code == 200
+        assert http.delete(path(name)).json()["messages"] == 1
+
+    for name in awkward:
+        check(name)
+    settings(max_examples=15)(given(st.text())(check))()
+
+
+def test_a_slip_in_the_url_erases_nothing(http, engine):
+    engine.add([user("Hello")], "dana")
+    for target in ("/sessions/..", "/sessions/", "?dry_run=true", "?tenat=acme"):
+        response = http.delete(f"/v1/users/dana{target}".replace("/sessions/..", "/"))
+        assert response.status_code in (400, 404, 405)
+    assert engine.users() == ["dana"]
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "status", "cause"),
+    [
+        ("messages", b"{", 422, "JSON"),
+        ("messages", b"\xff", 400, "parsing"),
+        ("messages", b"[" * 50_000, 400, "parsing"),
+        ("messages", {"mesages": []}, 422, "messages: Field required"),
+        ("messages", {"messages": [user("Fine"), {"role": "king", "content": "x"}]}, 400, "2:.*king"),
+        ("messages", {"messages": [user("x", metadata={"a": float("nan")})]}, 400, "JSON values"),
+        ("messages", {"messages": [user("x" * 100_000)]}, 413, "over 100,000 bytes"),
+        ("messages", HELLO | {"fence": "x"}, 400, "fence"),
+        ("context", {"question": 5}, 422, "question"),
+        ("context", {"question": "x", "timezone": "../../etc/passwd"}, 400, "time zone"),
+        ("context", {"question": "x", "now": "soon"}, 400, "ISO 8601"),
+        ("context", {"question": "x", "now": "0001-01-01T00:00+14:00"}, 400, "time"),
+        ("chat", {}, 400, "either"),
+        ("chat", {"decisions": [{"call_id": "x", "approve": "no"}]}, 422, "approve"),
+        ("chat", {"decisions": [{"call_id": "x", "approve": True}]}, 400, "not waiting"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_bad_input_is_refused_with_its_cause(http, engine, route, body, status, cause):
+    content = body if isinstance(body, bytes) else json.dumps(body)
+    headers = {"content-type": "application/json"}
+    response = http.post(f"{JUNE}/{route}", content=content, headers=headers)
+    assert (response.status_code, engine.users()) == (status, [])
+    assert re.search(cause, response.json()["detail"])
+
+
+def test_a_body_of_unstated_length_is_limited_too(http):
+    headers = {"content-type": "application/json"}
+    chunks = iter([b" " * 60_000] * 2)
+    assert http.post(f"{JUNE}/messages", content=chunks, headers=headers).status_code == 413
+    assert "Content-Type" in http.post(f"{JUNE}/messages", content=json.dumps(HELLO)).text
+    assert http.get("/v1/users/%ff").status_code == 400
+
+
+def test_no_request_makes_the_server_read_a_file_or_a_url(http, engine, tmp_path, scripted_llm):
+    class Watcher(LoopbackServer):
+        visits = 0
+
+        async def respond(self, request):
+            self.visits += 1
+            return web.Response(text="private")
+
+    (file := tmp_path / "private.txt").write_text("private")
+    with Watcher() as watcher:
+        for place in (watcher.url, file.as_uri(), str(file)):
+            parts = [
+                {"type": "image_url", "image_url": {"url": place}},
+                {"type": "input_image", "image_url": place},
+                {"type": "input_file", "file_url": place},
+                {"type": "image", "source": {"type": "url", "url": place}},
+                {"type": "document", "source": {"type": "url", "url": place}},
+                {"block_type": "document", "path": place},
+            ]
+            for part in parts:
+                messages = [user([part]), {"role": "user", "blocks": [part]}]
+                bodies = [("messages", {"messages": [it]}) for it in messages]
+                for route, body in [*bodies, *((it, {"message": [part]}) for it in ("chat", "reply"))]:
+                    assert http.post(f"{JUNE}/{route}", json=body).status_code == 400, part
+        assert (watcher.visits, engine.users(), scripted_llm.prompts) == (0, [], [])
+    photo = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    assert http.post(f"{JUNE}/reply", json={"message": [photo]}).status_code == 200
+    assert http.get(f"{JUNE}/messages").json()[0]["attachments"] == ["image"]
+
+
+def test_tokens_are_checked_at_the_start_and_never_shown(make_memory_engine):
+    with pytest.raises(ConfigError, match="needs a token"):
+        create_app(make_memory_engine())
+    twice = {"server": {"tokens": {name: {"token": "hush"} for name in "ab"}}}
+    with pytest.raises(ConfigError, match="a and b are the same"):
+        create_app(make_memory_engine(twice))
+    assert "hush" not in repr(load_config(twice)) + load_config(twice).model_dump_json()
+    for token in ("hush", {"token": "hush hush"}, {"token": ""}, {"token": "hush", "usr": "dana"}):
+        with pytest.raises(ConfigError, match=r"server\.tokens\.a") as caught:
+            load_config({"server": {"tokens": {"a": token}}})
+        assert "hush" not in str(caught.value)
+
+
+def test_generated_requests_get_the_answers_that_openapi_describes(url, engine, workplace):
+    engine.add([user("Hello")], "dana", "june")
+    schema = schemathesis.openapi.from_url(f"{url}/openapi.json")
+    # The engine refuses much that fits the schema, such as an unknown role or time zone.
+    excluded = [positive_data_acceptance, unsupported_method]
+    for operation in (it.ok() for it in schema.get_all_operations()):
+        modes = schemathesis.GenerationMode
+        strategy = st.one_of([operation.as_strategy(generation_mode=it) for it in modes])
+
+        @settings(max_examples=15, phases=[Phase.generate])
+        @given(strategy)
+        def check(case):
+            case.call_and_validate(headers=bearer("staff"), excluded_checks=excluded, timeout=60)
+
+        check()
