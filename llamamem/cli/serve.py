@@ -34,13 +34,13 @@ def serve(
     from llamamem.config import load_config
     from llamamem.server.tokens import TOKEN_VARIABLE, TokenTable
 
-    with needing_server_extra():
-        import uvicorn
-
-        import llamamem.server.app  # noqa: F401
     settings = load_config(config)
     if workers > 1 and settings.store.type == "simple":
         raise ConfigError("each worker would have a `simple` store of its own; use another type")
+    with needing_server_extra():
+        import fastapi  # noqa: F401
+        import mcp  # noqa: F401
+        import uvicorn
     if workers > 1:  # A mistake is reported once, and not by every worker again and again.
         with open_engine(settings, tools=import_tools(tools)):
             pass

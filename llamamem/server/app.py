@@ -14,6 +14,7 @@ from fastapi.staticfiles import StaticFiles
 from mcp.server.mcpserver import Context
 from mcp.server.transport_security import TransportSecuritySettings
 from starlette.exceptions import HTTPException
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from llamamem.engine import Engine
@@ -61,7 +62,6 @@ def create_app(engine: Engine, *, closes_engine: bool = False) -> FastAPI:
         version=version("llamamem"),
         lifespan=lifespan,
         default_response_class=AsciiJSONResponse,
-        max_body_size=config.max_request_bytes,
         generate_unique_id_function=lambda route: route.name,
         # A client may cut "/users/ann/sessions/.." to "/users/ann/", which must not erase Ann.
         redirect_slashes=False,
@@ -72,6 +72,8 @@ def create_app(engine: Engine, *, closes_engine: bool = False) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.engine, app.state.user_listing = engine, UserListing()
+    # This one is for a body that does not state its length. The gate comes before it.
+    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=config.max_request_bytes)
     app.add_middleware(Gate, tokens=tokens, max_bytes=config.max_request_bytes)
     for kind in (LlamaMemError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, answer_error)

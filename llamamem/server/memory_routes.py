@@ -140,10 +140,10 @@ async def facts(caller: Reader, user: UserId, history: bool = False) -> object:
 @router.post(f"{USER}/facts", tags=["facts"], response_model=views.FactView)
 async def add_fact(caller: Writer, user: UserId, body: bodies.FactBody) -> object:
     """Add a fact, or correct the current one on its topic."""
-    return await caller.engine.aadd_fact(user, **dict(body))
+    return await caller.engine.aadd_fact(user, **dict(body), actor=caller.grant.name)
 
 
 @router.delete(f"{USER}/facts/{{id}}", tags=["facts"], status_code=204, response_class=Response)
 async def remove_fact(caller: Writer, user: UserId, fact_id: RecordId) -> None:
     """Remove a fact and its history. The message that it quotes stays."""
-    await caller.engine.aremove_fact(user, fact_id)
+    await caller.engine.aremove_fact(user, fact_id, actor=caller.grant.name)

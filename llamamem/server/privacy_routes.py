@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter
 
-from llamamem.server import views
+from llamamem.server import bodies, views
 from llamamem.server.access import Reader, SessionId, UserId, Writer
 from llamamem.server.memory_routes import SESSION, USER
 
@@ -25,16 +25,30 @@ def holdings(caller: Reader, user: UserId) -> views.HoldingsView:
 @router.get(f"{USER}/export")
 def export(caller: Reader, user: UserId) -> dict[str, Any]:
     """All that is held on a user."""
-    return caller.engine.export(user)
+    return caller.engine.export(user, actor=caller.grant.name)
+
+
+@router.post(f"{USER}/forget", response_model=views.ForgottenView)
+async def forget(caller: Reader, user: UserId, body: bodies.ForgetBody) -> object:
+    """Remove chosen messages, or those about a subject, with all that repeats them."""
+    if not body.dry_run:
+        caller.check_may_write()
+    return await caller.engine.aforget(user, **dict(body), actor=caller.grant.name)
+
+
+@router.get(f"{USER}/audit", response_model=list[views.AuditView])
+async def audit(caller: Reader, user: UserId) -> object:
+    """Who exported, removed, edited or approved something of this user's, oldest first."""
+    return await caller.engine.aaudit(user)
 
 
 @router.delete(USER, response_model=views.ReceiptView)
 async def erase(caller: Writer, user: UserId) -> object:
     """Remove a user from every layer."""
-    return await caller.engine.aerase(user)
+    return await caller.engine.aerase(user, actor=caller.grant.name)
 
 
 @router.delete(SESSION, response_model=views.ReceiptView)
 async def erase_session(caller: Writer, user: UserId, session: SessionId) -> object:
     """Remove one session, with all that was derived from it."""
-    return await caller.engine.aerase(user, session)
+    return await caller.engine.aerase(user, session, actor=caller.grant.name)

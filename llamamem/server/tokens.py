@@ -37,6 +37,8 @@ class TokenTable:
                 raise ConfigError(f"{TOKEN_VARIABLE} must be ASCII without spaces") from None
         self._grants: dict[bytes, Grant] = {}
         for name, it in named:
+            if not (name.isprintable() and 0 < len(name) <= 100):
+                raise ConfigError("a token's name takes 1 to 100 printable characters")
             key = _digest(it.token.get_secret_value())
             if key in self._grants:
                 raise ConfigError(f"the tokens {self._grants[key].name} and {name} are the same")

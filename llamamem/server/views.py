@@ -223,3 +223,28 @@ class ReceiptView(ResponseBody):
     summaries: int
     facts: int
     prompts: int
+
+
+class ForgottenView(ResponseBody):
+    """What was forgotten or, after a dry run, what would be."""
+
+    matches: list[HitView]
+    """Send their `source_id`s as `message_ids` to confirm a dry run."""
+    sessions: int
+    messages: int
+    summaries: int
+    facts: int
+    prompts: int
+    unknown_ids: list[str]
+    still_held_in: list[str]
+    """Sessions whose state, metadata or given title also holds it."""
+    dry_run: bool
+
+
+class AuditView(ResponseBody):
+    """One entry of the audit log."""
+
+    action: str
+    actor: str | None
+    timestamp: datetime
+    counts: dict[str, int]

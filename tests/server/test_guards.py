@@ -108,7 +108,7 @@ def test_a_slip_in_the_url_erases_nothing(http, engine):
     [
         ("messages", b"{", 422, "JSON"),
         ("messages", b"\xff", 400, "parsing"),
-        ("messages", b"[" * 50_000, 400, "parsing"),
+        ("messages", b"[" * 50_000, 422, "JSON"),
         ("messages", {"mesages": []}, 422, "messages: Field required"),
         ("messages", {"messages": [user("Fine"), {"role": "king", "content": "x"}]}, 400, "2:.*king"),
         ("messages", {"messages": [user("x", metadata={"a": float("nan")})]}, 400, "JSON values"),
