@@ -75,9 +75,11 @@ def to_timestamp(value: object, zone: tzinfo = UTC) -> datetime:
         if isinstance(value, int | float):
             return datetime.fromtimestamp(value, UTC)
         parsed = value if isinstance(value, datetime) else datetime.fromisoformat(str(value))
+        parsed = parsed if parsed.tzinfo else parsed.replace(tzinfo=zone)
+        parsed.astimezone(zone)  # In the first and last years, this may overflow.
     except ValueError, OverflowError, OSError:
         raise InputError(f"the timestamp {str(value)[:40]!r} is not an ISO 8601 time") from None
-    return parsed if parsed.tzinfo else parsed.replace(tzinfo=zone)
+    return parsed
 
 
 def _build(

@@ -40,7 +40,9 @@ def _chat_call(caller: Writer, user: UserId, session: SessionId, body: bodies.Ch
     message: Asked
     if body.decisions:
         message = [
-            Decision(it.call_id, it.approve, storable_text(it.reason), it.arguments, caller.grant.name)
+            Decision(
+                it.call_id, it.approve, storable_text(it.reason), it.arguments, caller.grant.name
+            )
             for it in body.decisions
         ]
     elif isinstance(body.message, str):

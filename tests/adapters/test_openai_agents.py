@@ -12,14 +12,28 @@ from hypothesis import strategies as st
 
 from llamamem import ErasedError, create_engine
 from llamamem.adapters.openai_agents import AgentsSession
-from tests.helpers import WINDOW_ONLY, assert_valid_for_openai, assistant, calls, result, turns, user
+from tests.helpers import (
+    WINDOW_ONLY,
+    assert_valid_for_openai,
+    assistant,
+    calls,
+    result,
+    turns,
+    user,
+)
 
 run = asyncio.run
 QUESTION = "What is my deductible?"
 ITEMS = [
     {"role": "user", "content": "Look up both"},
     {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "gAAAA"},
-    {"type": "function_call", "id": "fc_1", "call_id": "c1", "name": "look", "arguments": '{"a":1}'},
+    {
+        "type": "function_call",
+        "id": "fc_1",
+        "call_id": "c1",
+        "name": "look",
+        "arguments": '{"a":1}',
+    },
     {"type": "function_call", "id": "fc_2", "call_id": "c2", "name": "look", "arguments": ""},
     {"type": "function_call_output", "call_id": "c1", "output": "first result"},
     {"type": "function_call_output", "call_id": "c2", "output": ""},
@@ -99,7 +113,9 @@ def test_it_behaves_as_a_list(steps):
 
 
 def test_it_reads_what_other_doors_stored(engine, memory):
-    engine.add([user("Hi"), calls("c1", "c2"), result("c1", "One"), assistant("Ok")], "dana", "june")
+    engine.add(
+        [user("Hi"), calls("c1", "c2"), result("c1", "One"), assistant("Ok")], "dana", "june"
+    )
     call = {"type": "function_call", "name": "look_up", "arguments": "{}"}
     assert run(memory.get_items()) == [
         user("Hi"),

@@ -34,7 +34,9 @@ def path(user, session=None):
     def segment(name):
         return f"={name}" if name in ("", ".", "..") else quote(name, "", errors="surrogatepass")
 
-    return f"/v1/users/{segment(user)}" + ("" if session is None else f"/sessions/{segment(session)}")
+    return f"/v1/users/{segment(user)}" + (
+        "" if session is None else f"/sessions/{segment(session)}"
+    )
 
 
 @contextmanager

@@ -49,7 +49,9 @@ def command(folder, workers, *arguments, **variables):
         # Without keep-alive, each request may go to another worker.
         options = {"timeout": 60, "trust_env": False, "headers": {"connection": "close"}}
         transport = httpx.HTTPTransport(retries=3)
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", transport=transport, **options) as http:
+        with httpx.Client(
+            base_url=f"http://127.0.0.1:{port}", transport=transport, **options
+        ) as http:
             yield process, http, log
     finally:
         process.terminate()
@@ -60,7 +62,9 @@ def test_workers_share_the_printed_token_the_store_and_approvals(workplace, scri
     (workplace / "claims.py").write_text(TOOLS)
     scripted_server.say(call("pay", claim_id="CLM-1"), "It is paid.")
     with command(workplace, 2, "--tools", "claims:pay") as (process, http, log):
-        assert {it.laddr.ip for it in psutil.Process(process.pid).net_connections()} == {"127.0.0.1"}
+        assert {it.laddr.ip for it in psutil.Process(process.pid).net_connections()} == {
+            "127.0.0.1"
+        }
         assert http.get("/v1/health").status_code == 401
         http.headers["authorization"] = f"Bearer {log.read_text().splitlines()[0].split()[-1]}"
         for number in range(10):
@@ -76,7 +80,10 @@ def test_workers_share_the_printed_token_the_store_and_approvals(workplace, scri
 
 def test_a_given_token_is_used_and_not_printed(workplace):
     with command(workplace, 1, LLAMAMEM_TOKEN="hush") as (_, http, log):
-        assert http.get("/v1/token", headers={"authorization": "Bearer hush"}).json()["name"] == "admin"
+        assert (
+            http.get("/v1/token", headers={"authorization": "Bearer hush"}).json()["name"]
+            == "admin"
+        )
     assert "hush" not in log.read_text()
 
 

@@ -60,7 +60,10 @@ def test_a_users_token_reaches_no_other_user_or_tenant(http):
     for route in ("context", "preview", "chat", "reply"):
         for shared, status in ((["house"], 200), (["house", "sam"], 403)):
             body = BODIES[route] | {"shared": shared}
-            assert http.post(f"{JUNE}/{route}", json=body, headers=bearer("dana")).status_code == status
+            assert (
+                http.post(f"{JUNE}/{route}", json=body, headers=bearer("dana")).status_code
+                == status
+            )
 
 
 def test_a_read_only_token_changes_nothing(http, engine):
@@ -80,7 +83,20 @@ def test_a_tenants_token_acts_in_its_tenant(http, engine):
 
 
 def test_any_id_is_safe_in_a_path(http, engine):
-    awkward = ["", ".", "..", "=", "=.", "a/b", "a%2Fb", "a/sessions/b", "?#", " ", "\0\n", "\ud83d"]
+    awkward = [
+        "",
+        ".",
+        "..",
+        "=",
+        "=.",
+        "a/b",
+        "a%2Fb",
+        "a/sessions/b",
+        "?#",
+        " ",
+        "\0\n",
+        "\ud83d",
+    ]
 
     def check(name):
         assert http.post(f"{path(name, name)}/messages", json=HELLO).status_code == 200
@@ -110,7 +126,12 @@ def test_a_slip_in_the_url_erases_nothing(http, engine):
         ("messages", b"\xff", 400, "parsing"),
         ("messages", b"[" * 50_000, 422, "JSON"),
         ("messages", {"mesages": []}, 422, "messages: Field required"),
-        ("messages", {"messages": [user("Fine"), {"role": "king", "content": "x"}]}, 400, "2:.*king"),
+        (
+            "messages",
+            {"messages": [user("Fine"), {"role": "king", "content": "x"}]},
+            400,
+            "2:.*king",
+        ),
         ("messages", {"messages": [user("x", metadata={"a": float("nan")})]}, 400, "JSON values"),
         ("messages", {"messages": [user("x" * 100_000)]}, 413, "over 100,000 bytes"),
         ("messages", HELLO | {"fence": "x"}, 400, "fence"),
@@ -162,7 +183,10 @@ def test_no_request_makes_the_server_read_a_file_or_a_url(http, engine, tmp_path
             for part in parts:
                 messages = [user([part]), {"role": "user", "blocks": [part]}]
                 bodies = [("messages", {"messages": [it]}) for it in messages]
-                for route, body in [*bodies, *((it, {"message": [part]}) for it in ("chat", "reply"))]:
+                for route, body in [
+                    *bodies,
+                    *((it, {"message": [part]}) for it in ("chat", "reply")),
+                ]:
                     assert http.post(f"{JUNE}/{route}", json=body).status_code == 400, part
         assert (watcher.visits, engine.users(), scripted_llm.prompts) == (0, [], [])
     photo = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}

@@ -31,8 +31,14 @@ async def found(client, query, **arguments):
 
 
 async def remember_search_and_forget(client):
-    tools = {it.name: set(it.input_schema["properties"]) for it in (await client.list_tools()).tools}
-    assert tools == {"search": {"query", "limit"}, "remember": {"text"}, "forget": {"about", "dry_run"}}
+    tools = {
+        it.name: set(it.input_schema["properties"]) for it in (await client.list_tools()).tools
+    }
+    assert tools == {
+        "search": {"query", "limit"},
+        "remember": {"text"},
+        "forget": {"about", "dry_run"},
+    }
     await client.call_tool("remember", {"text": "My deductible is $750."})
     await client.call_tool("forget", {"about": "deductible", "dry_run": True})
     assert await found(client, "deductible") == ["My deductible is $750."]
@@ -75,7 +81,10 @@ def test_the_token_decides_the_user_and_what_they_may_do(url, engine, http):
         async with over_http(url, "dana-reading") as dana, over_http(url, "acme-dana") as namesake:
             asked = [found(it, "deductible", user_id="sam", user="sam") for it in (dana, namesake)]
             assert await asyncio.gather(*asked) == [["My deductible is $750."], []]
-            for name, arguments in (("remember", {"text": "Hi"}), ("forget", {"about": "deductible"})):
+            for name, arguments in (
+                ("remember", {"text": "Hi"}),
+                ("forget", {"about": "deductible"}),
+            ):
                 refused = await dana.call_tool(name, arguments)
                 assert refused.is_error and "read-only" in refused.content[0].text
 

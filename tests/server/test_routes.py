@@ -57,7 +57,9 @@ def test_search_takes_filters(http):
 
 
 def test_chat_streams_steps_and_waits_for_approval(http, scripted_llm, payments):
-    scripted_llm.say(call("look_up", claim_id="CLM-1"), call("pay", claim_id="CLM-1"), "It is paid.")
+    scripted_llm.say(
+        call("look_up", claim_id="CLM-1"), call("pay", claim_id="CLM-1"), "It is paid."
+    )
     asked = events(http.post(f"{JUNE}/chat", json={"message": "Pay CLM-1"}))
     assert [kind for kind, _ in asked if kind != "tool_call"] == ["tool_result", "done"]
     (waiting,) = asked[-1][1]["pending"]
