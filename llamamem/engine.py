@@ -16,9 +16,9 @@ from llamamem.config.schema import time_zone
 from llamamem.dialects.intake import to_messages
 from llamamem.distill.factbook import FactBook
 from llamamem.distill.service import Distiller
-from llamamem.distill.status import Status
 from llamamem.erasure import Eraser, Receipt
 from llamamem.errors import InputError
+from llamamem.health import Monitor, Status
 from llamamem.memory.source import MemorySource
 from llamamem.models import Model
 from llamamem.privacy.audit import AuditEntry, AuditLog, check_actor
@@ -31,6 +31,7 @@ from llamamem.repository.core import Repository
 from llamamem.repository.directory import SessionDirectory, SessionInfo
 from llamamem.repository.names import check_id, owner_of, scope_of, tenant_scope, user_id_of
 from llamamem.repository.session_log import SessionLogs
+from llamamem.retention import Retention
 from llamamem.runtime.twins import async_twin
 from llamamem.session import Session, check_limit
 from llamamem.stores.base import Store
@@ -53,6 +54,8 @@ class Engine:
     _memories: MemorySource
     _eraser: Eraser
     _forgetter: Forgetter
+    _retention: Retention
+    _monitor: Monitor
     _facts: FactBook
     _directory: SessionDirectory
     _resources: ExitStack
@@ -287,16 +290,22 @@ class Engine:
         return self._audit.entries(None if user_id is None else self.owner(user_id))
 
     def flush(self, retry_failed: bool = False) -> None:
-        """Finish all pending indexing, summaries and facts, or raise what prevents it."""
-        self._eraser.expire_all()
+        """Finish all pending indexing, summaries and facts, or raise what prevents it.
+
+        On a tenant's engine it covers that tenant. `retry_failed` also redoes batches given up.
+        """
+        self._retention.expire_all()
         try:
-            self.distiller.flush(retry_failed)
+            self.distiller.flush(retry_failed, scope=self.scope)
         finally:
-            self.recall.flush()
+            self.recall.flush(owners=lambda owner: owner.startswith(self.scope))
 
     def status(self, user_id: str | None = None) -> Status:
-        """Pending and failed summaries and facts, and the tokens that they have cost."""
-        return self.distiller.status(None if user_id is None else self.owner(user_id))
+        """The health of the store and the index, and the state and cost of summaries and facts.
+
+        It is cheap enough for a health check. It does not raise if the store is down.
+        """
+        return self._monitor.status(self.scope, None if user_id is None else self.owner(user_id))
 
     def reindex(self, progress: Callable[[int, int], None] | None = None) -> int:
         """Rebuild the index from the store, and return the number of passages in it."""

@@ -1,4 +1,4 @@
-"""Removal from every layer: on request, and when sessions expire."""
+"""Removal from every layer, on request."""
 
 import logging
 from collections import Counter
@@ -25,7 +25,6 @@ from llamamem.runtime.worker import Worker
 
 log = logging.getLogger("llamamem")
 
-LONGEST_SWEEP_SECONDS = 3600
 SCRUB_DELAY_SECONDS = 1
 # For lists whose records are not what a receipt counts: how many a record holds.
 _COUNTERS: dict[ListKind[Any], Callable[[Any], int]] = {
@@ -55,11 +54,9 @@ class Eraser:
 
     def __init__(self, repository: Repository, recall: Recall) -> None:
         self._repository, self._recall = repository, recall
-        self._worker: Worker[str] = Worker("retention", self._work)
+        self._worker: Worker[None] = Worker("scrubbing the store", lambda _: self._scrub())
         self._needs_scrub = False
         repository.watch(self._scrub_soon)
-        if repository.ttl:
-            self._worker.schedule("expire", min(repository.ttl, 5))
 
     def erase(self, owner: str, session_id: str | None = None, actor: str | None = None) -> Receipt:
         """Remove a user, or one of their sessions."""
@@ -79,10 +76,6 @@ class Eraser:
             AuditLog(self._repository, scope).record_done("erase_all", None, actor, counts)
             self._scrub()
         return Receipt(**counts, index_pending=self._recall.purge_pending)
-
-    def expire_all(self) -> None:
-        if self._repository.ttl:
-            self._repository.owners()  # Listing a user expires their idle sessions.
 
     def close(self) -> None:
         """Finish the scrub that a recent removal is waiting for."""
@@ -123,15 +116,8 @@ class Eraser:
     def _scrub_soon(self, written: Written) -> None:
         if written.is_removal:
             self._needs_scrub = True
-            self._worker.schedule("scrub", SCRUB_DELAY_SECONDS)
+            self._worker.schedule(None, SCRUB_DELAY_SECONDS)
 
     def _scrub(self) -> None:
         self._needs_scrub = False  # First, so that a removal meanwhile gets its own.
         self._repository.scrub()
-
-    def _work(self, job: str) -> float | None:
-        if job == "scrub":
-            self._scrub()
-            return None
-        self.expire_all()
-        return min((self._repository.ttl or 0) / 2, LONGEST_SWEEP_SECONDS)

@@ -4,7 +4,7 @@ import atexit
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from zoneinfo import ZoneInfo
 
 from llama_index.core.base.base_retriever import BaseRetriever
@@ -17,10 +17,14 @@ from llamamem.agent.tools import ToolLike
 from llamamem.config import Config, ConfigSource, load_config
 from llamamem.config.schema import StoreConfig
 from llamamem.distill.factbook import FactBook
+from llamamem.distill.facts import Facts, Similar
 from llamamem.distill.service import Distiller
+from llamamem.distill.summaries import Summaries
+from llamamem.distill.task import Task
 from llamamem.engine import Engine
 from llamamem.erasure import Eraser
 from llamamem.errors import ConfigError
+from llamamem.health import Monitor
 from llamamem.memory.builder import PromptBuilder
 from llamamem.memory.source import MemorySource
 from llamamem.memory.window import Window
@@ -32,6 +36,7 @@ from llamamem.repository.core import Repository
 from llamamem.repository.directory import SessionDirectory
 from llamamem.repository.leases import Leases
 from llamamem.repository.session_log import SessionLogs
+from llamamem.retention import Retention
 from llamamem.stores.base import Store
 from llamamem.stores.simple import SimpleStore
 from llamamem.stores.sqlite import FileStore
@@ -86,22 +91,15 @@ def create_engine(
         )
         resources.callback(recall.close)
         book = FactBook(repository)
-        distiller = Distiller(
-            logs,
-            window,
-            config.summaries,
-            config.facts,
-            summary_model=_distilling_model(config, config.summaries.model, llm, model),
-            fact_model=_distilling_model(config, config.facts.model, llm, model),
-            zone=ZoneInfo(config.timezone),
-            book=book,
-            similar=lambda owner, text, limit: (),
-        )
+        tasks = _background_tasks(config, llm, model, window, book, lambda owner, text, limit: ())
+        distiller = Distiller(logs, leases, tasks, config.facts.idle)
         resources.callback(distiller.close)
         eraser = Eraser(repository, recall)
         resources.callback(eraser.close)
         local_model = None if embed_model else config.recall.embedding.model
         forgetter = Forgetter(repository, recall if config.recall.enabled else None, local_model)
+        retention = Retention(repository, leases)
+        resources.callback(retention.close)
 
         recall_limit = config.recall.token_limit * (config.recall.enabled or config.facts.enabled)
         builder = PromptBuilder(window, recall, recall_limit, config.window.state_keys)
@@ -110,6 +108,7 @@ def create_engine(
         runner = Runner(config, leases, model, tools or (), own_tools, retriever)
         resources.callback(runner.close)
         distiller.start()
+        retention.start()
         # Native code must not be running when the interpreter ends.
         owned = resources.pop_all()
         atexit.register(owned.close)
@@ -125,6 +124,8 @@ def create_engine(
             _memories=MemorySource(store, logs, builder, eraser.erase),
             _eraser=eraser,
             _forgetter=forgetter,
+            _retention=retention,
+            _monitor=Monitor(repository, distiller, recall, retention),
             _facts=book,
             _directory=SessionDirectory(repository),
             _resources=owned,
@@ -163,6 +164,25 @@ def _window(config: Config, model: Model) -> Window:
     has_summary = summaries.enabled and model.is_set
     summary_tokens = min(summaries.token_limit, int(limit * SUMMARY_SHARE)) if has_summary else 0
     return Window(limit, config.window.max_turns, summary_tokens)
+
+
+def _background_tasks(
+    config: Config, given: LLM | None, main: Model, window: Window, book: FactBook, similar: Similar
+) -> dict[Task[Any], int]:
+    """The enabled kinds of background work, and how many calls each may make at once."""
+    summaries, facts, zone = config.summaries, config.facts, ZoneInfo(config.timezone)
+    tasks: dict[Task[Any], int] = {}
+    if summaries.enabled:
+        model = _distilling_model(config, summaries.model, given, main)
+        task = Summaries(model, summaries, window, zone=zone, closes_sessions=not facts.enabled)
+        tasks[task] = summaries.concurrency
+    if facts.enabled:
+        model = _distilling_model(config, facts.model, given, main)
+        recaps = summaries.enabled
+        tasks[Facts(model, facts, zone=zone, book=book, similar=similar, writes_recaps=recaps)] = (
+            facts.concurrency
+        )
+    return tasks
 
 
 def _distilling_model(config: Config, name: str | None, given: LLM | None, main: Model) -> Model:

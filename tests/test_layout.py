@@ -15,7 +15,7 @@ stores models
 recall
 memory privacy
 distill agent
-archive erasure
+archive erasure retention health
 session client_context engine factory
 adapters server
 transcripts evaluation testing

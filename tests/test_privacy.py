@@ -9,7 +9,7 @@ import pytest
 from llamamem import InputError
 from llamamem.stores.contract import Write
 from llamamem.testing import ScriptedLLM, call
-from tests.helpers import deductible_facts, run_python, texts, turns, user
+from tests.helpers import deductible_facts, run_python, stored_users, texts, turns, user
 from tests.servers import wait_until
 
 SMALL = {"window": {"token_limit": 200}}
@@ -306,5 +306,5 @@ def test_a_turn_during_which_its_session_expires_is_kept(make_memory_engine, scr
 def test_expiry_needs_no_visit(open_on_store):
     engine = open_on_store({"store": {"ttl": 0.3}})
     engine.add([user("Hello")], "a")
-    assert engine.store.users() == ["a"]
-    wait_until(lambda: not engine.store.users())
+    assert stored_users(engine.store) == ["a"]
+    wait_until(lambda: not stored_users(engine.store))

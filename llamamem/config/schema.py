@@ -153,6 +153,7 @@ class RecallConfig(Section):
 class SummariesConfig(Section):
     enabled: bool = True
     token_limit: Count = 300
+    concurrency: Count = 128
     model: str | None = None
     prompt: str | None = None
 
@@ -161,6 +162,7 @@ class FactsConfig(Section):
     enabled: bool = True
     max_facts: Count = 5
     idle: Seconds = 60
+    concurrency: Count = 64
     model: str | None = None
     prompt: str | None = None
 

@@ -93,7 +93,7 @@ class _Findings(NamedTuple):
 class Facts(Task[FactBatch]):
     """Reads sessions for facts about their user."""
 
-    kind, lists = FACTS.name, FACTS
+    kind = FACTS
     one_per_user = True
 
     def __init__(

@@ -1,138 +1,114 @@
 """Decides when summaries and facts are made. What is pending is always read from the store."""
 
-import threading
+import asyncio
+import logging
+import random
 import time
-from collections.abc import Sequence
-from contextlib import suppress
-from datetime import tzinfo
+from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
+from itertools import batched
 from typing import Any
-from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from llamamem.config.schema import FactsConfig, SummariesConfig
-from llamamem.distill.factbook import FactBook
-from llamamem.distill.facts import Facts, Similar
-from llamamem.distill.status import Status, TaskStatus
-from llamamem.distill.summaries import Summaries
-from llamamem.distill.task import Cursor, Task
-from llamamem.errors import StoreError
-from llamamem.memory.window import Window
-from llamamem.models import Model
-from llamamem.records.derived import Batch
+from llamamem.distill.spending import Spending
+from llamamem.distill.status import StatusReader, TaskStatus, all_sessions
+from llamamem.distill.task import Task
+from llamamem.distill.task_runner import TaskRunner
+from llamamem.errors import LlamaMemError, StoreError
 from llamamem.records.message import Message
 from llamamem.repository.core import Written
-from llamamem.repository.lists import (
-    FACTS,
-    MESSAGES,
-)
-from llamamem.repository.names import user_id_of
+from llamamem.repository.leases import Leases
+from llamamem.repository.lists import FACTS, MESSAGES, SUMMARIES
+from llamamem.repository.owner_set import LISTS_PER_CALL
+from llamamem.repository.pending_work import Visit
 from llamamem.repository.session_log import SessionLog, SessionLogs
 from llamamem.repository.tail import place
-from llamamem.runtime.forking import restart_after_fork
-from llamamem.runtime.worker import Worker, describe
-from llamamem.stores.contract import Head
+from llamamem.runtime.loops import HOME
+from llamamem.runtime.pools import QUICK
+from llamamem.runtime.worker import Worker
 
-__all__ = ["Distiller", "Status"]
+log = logging.getLogger("llamamem")
 
-THREADS = 3
 # A burst of turns is looked at once, after this long.
 NOTICE_SECONDS = 0.5
 FIRST_SWEEP_SECONDS = 3.0
-SWEEP_SECONDS = 600.0
-# A sweep rests this many times as long as it works.
-SWEEP_REST = 4
+SWEEP_SECONDS = 120.0
+# Most of these only wait for a place in their task's throttle.
+SESSIONS_AT_ONCE = 10_000
+# A user's quiet sessions are finished together, at most this many times in `facts.idle`.
+VISITS_PER_IDLE = 10
 
 
 class Distiller:
+    """Makes summaries and facts in the background.
+
+    After a write, the session's due batches are done. Once a user's sessions have gone quiet, a
+    visit does the rest and takes the user out of the backlog. Sweeps and `flush` visit the users
+    that other processes have left there.
+    """
+
     def __init__(
-        self,
-        logs: SessionLogs,
-        window: Window,
-        summaries: SummariesConfig,
-        facts: FactsConfig,
-        *,
-        summary_model: Model,
-        fact_model: Model,
-        zone: tzinfo,
-        book: FactBook,
-        similar: Similar,
+        self, logs: SessionLogs, leases: Leases, tasks: Mapping[Task[Any], int], idle_seconds: float
     ) -> None:
-        self._logs, self._repository = logs, logs.repository
-        logs.repository.watch(self._on_written)
-        self._idle_seconds = facts.idle
-        self._enabled: list[Task[Any]] = []
-        if summaries.enabled:
-            self._enabled.append(
-                Summaries(
-                    summary_model, summaries, window, zone=zone, closes_sessions=not facts.enabled
-                )
-            )
-        if facts.enabled:
-            self._enabled.append(
-                Facts(
-                    fact_model,
-                    facts,
-                    zone=zone,
-                    book=book,
-                    similar=similar,
-                    writes_recaps=summaries.enabled,
-                )
-            )
-        self._tasks = {task.kind: task for task in self._enabled if task.asker.model.is_set}
-        self._worker: Worker[tuple[str, str, str]] = Worker("distilling", self._work, THREADS)
+        """`tasks` gives each enabled task its concurrency. One that has no model is never run."""
+        self._logs, self._pending_work = logs, logs.repository.pending_work
+        self._enabled, self._idle_seconds = tasks, idle_seconds
+        self._spending = Spending(logs.repository)
+        self._runners = [
+            TaskRunner(task, concurrency, leases, self._spending)
+            for task, concurrency in tasks.items()
+            if task.asker.model.is_set
+        ]
+        self._tasks = [runner.task for runner in self._runners]
+        self._kinds = [task.kind for task in self._tasks]
+        # With room for users whose batches another process has claimed.
+        self._users_at_once = 2 * sum(runner.concurrency for runner in self._runners)
+        self._sessions: Worker[tuple[TaskRunner[Any], str, str]] = Worker(
+            "distilling", self._do_due_batches, SESSIONS_AT_ONCE
+        )
+        self._visitor: Worker[str] = Worker("distilling", self._visit, self._users_at_once)
         self._sweeper: Worker[None] = Worker("looking for pending work", self._sweep)
-        self._swept_until = 0.0
-        # For each session that waits to go idle: its version, and when that was written.
-        self._waiting: dict[tuple[str, str], Head] = {}
-        self._delayed_by: dict[str, str] = {}
-        self.after_fork()
-        restart_after_fork(self)
-
-    def after_fork(self) -> None:
-        self._guard = threading.Lock()
-        self._locks: WeakValueDictionary[tuple[str, str], threading.Lock] = WeakValueDictionary()
-
-    def notice(self, user_id: str, session_id: str) -> None:
-        """The session has new messages. This is on the reply path, so it does no I/O."""
-        for kind in self._tasks:
-            self._worker.schedule((kind, user_id, session_id), NOTICE_SECONDS)
-
-    def _on_written(self, written: Written) -> None:
-        for _, kind, session_id in written.lists:
-            if kind is MESSAGES and session_id is not None:
-                self.notice(written.owner, session_id)
+        # The last visit to each user who has a session that is not quiet yet.
+        self._visits: dict[str, Visit] = {}
 
     def start(self) -> None:
-        """Carry on, in the background, with what earlier runs and other processes left."""
-        if self._tasks:
+        """Follow this process's writes, and carry on with what other processes have left."""
+        if self._runners:
+            self._logs.repository.watch(self._notice)
             self._sweeper.schedule(None, FIRST_SWEEP_SECONDS)
 
-    def flush(self, retry_failed: bool = False, *, user_id: str | None = None) -> None:
-        """Finish all pending work. An outage raises; a bad batch is logged and is in `status`."""
-        for user in self._users(user_id):
-            for session, head in self._sessions(user):
-                for task in self._tasks.values():
-                    with self._lock(task, user):
-                        if retry_failed:
-                            self._retry(task, session)
-                        self._catch_up(task, session, head.version.length)
+    def flush(
+        self, retry_failed: bool = False, *, scope: str = "", owner: str | None = None
+    ) -> None:
+        """Finish the pending work of a tenant or a user. An outage raises; a bad batch does not."""
+        if not self._runners:
+            return
+        owners = self._pending_work.owners(self._kinds, scope)[0] if owner is None else [owner]
+        if retry_failed and owner is None:
+            owners = list(dict.fromkeys([*owners, *self._pending_work.failed.members(scope)[0]]))
+        # Processes that flush together then seldom wait for each other's claims.
+        random.shuffle(owners)
+        try:
+            HOME.wait_for(self._flush(owners, retry_failed))
+            self._spending.save()
+        except LlamaMemError:
+            if not self._visitor.closed:
+                raise
 
-    def status(self, user_id: str | None = None) -> Status:
-        """For one user or for all. Usage is that of the batches in the store."""
-        found = {kind: TaskStatus(delayed_by=self._delayed_by.get(kind)) for kind in self._tasks}
-        seen: set[tuple[str, str]] = set()  # Forks hold copies of batches.
-        for user in self._users(user_id):
-            for session, _ in self._sessions(user):
-                for kind, task in self._tasks.items():
-                    found[kind].pending += task.is_pending(task.cursor(session))
-                    for batch in self._repository.read(
-                        user, task.lists.of(session.session_id)
-                    ).records:
-                        if (user, batch.id) not in seen:
-                            seen.add((user, batch.id))
-                            found[kind].count(user_id_of(user), session.session_id, batch)
-        return Status(**found)
+    def status(self, scope: str = "", owner: str | None = None) -> dict[str, TaskStatus]:
+        """Each task's status by its name, for a tenant or a user."""
+        found = self.delays()
+        if self._runners:
+            reader = StatusReader(self._logs, self._tasks, found)
+            if owner is None:
+                reader.count_scope(scope, self._spending.totals(scope))
+            else:
+                reader.count_user(owner)
+        return found
+
+    def delays(self) -> dict[str, TaskStatus]:
+        """The part of `status` that needs no store."""
+        return {it.task.kind.name: TaskStatus(delayed_by=it.delayed_by) for it in self._runners}
 
     def estimate(self, messages: Sequence[Message]) -> int:
         """About how many prompt tokens it would cost to distill these, with any model."""
@@ -140,106 +116,109 @@ class Distiller:
         return sum(task.estimate(placed) for task in self._enabled)
 
     def close(self) -> None:
-        """Returns at once. The result of a call in flight is dropped, and made again next time."""
-        for task in self._tasks.values():
-            task.closed = True
-        self._sweeper.close()
-        self._worker.close()
-
-    def _work(self, key: tuple[str, str, str]) -> float | None:
-        """One batch at most, so that a long import does not hold other sessions up."""
-        kind, user_id, session_id = key
-        task, session = self._tasks[kind], self._logs.log(user_id, session_id)
-        lock = self._lock(task, user_id)
-        if not lock.acquire(blocking=False):
-            return NOTICE_SECONDS
+        """Returns at once. A call in flight is cancelled, and made again after the next start."""
+        for worker in (self._sweeper, self._visitor, self._sessions):
+            worker.close()
+        for runner in self._runners:
+            runner.close()
         try:
-            cursor = task.cursor(session)
-            wait = self._until_idle(cursor) if kind == FACTS.name else None
-            return 0 if self._advance(task, cursor, finishing=wait == 0) else wait
-        finally:
-            lock.release()
+            self._spending.close()
+        except StoreError as error:
+            log.warning("the newest usage counts were not saved: %s", error)
 
-    def _catch_up(self, task: Task[Any], session: SessionLog, length: int) -> None:
-        """No further than `length`, or a busy session would keep a flush going for ever."""
-        cursor = task.cursor(session)
-        while cursor.position < length and self._advance(task, cursor, finishing=True):
-            cursor = task.cursor(session)
-
-    def _retry(self, task: Task[Any], session: SessionLog) -> None:
-        for cursor, failed in task.failed_batches(session):
-            if batch := cursor.read(failed.start, failed.stop):
-                self._run(task, cursor, batch, failed)
-
-    def _advance(self, task: Task[Any], cursor: Cursor[Any], finishing: bool) -> bool:
-        """Do the next batch, if one is due. The worker and `flush()` both come through here."""
-        if task.closed or not (batch := task.next_batch(cursor, finishing)):
-            return False
-        self._run(task, cursor, batch)
-        return not task.closed
-
-    def _run(
-        self,
-        task: Task[Any],
-        cursor: Cursor[Any],
-        batch: Sequence[Message],
-        instead_of: Batch | None = None,
-    ) -> None:
-        try:
-            task.run(cursor, batch, instead_of)
-        except Exception as error:
-            self._delayed_by[task.kind] = describe(error)
-            raise
-        self._delayed_by.pop(task.kind, None)
-
-    def _until_idle(self, cursor: Cursor[Any]) -> float | None:
-        """None if nothing waits. A version that is new to us was written just now."""
-        head = self._waiting.pop(cursor.session.key, None)
-        if cursor.behind <= 0:
-            return None
-        if head is None or head.version != cursor.messages:
-            head = Head(cursor.messages, time.time())
-        self._waiting[cursor.session.key] = head
-        return max(head.written + self._idle_seconds - time.time(), 0)
+    def _notice(self, written: Written) -> None:
+        owner = written.owner
+        if written.is_removal:
+            self._visits.pop(owner, None)
+        for _, kind, session_id in written.lists:
+            if kind is MESSAGES and session_id is not None:
+                self._visitor.schedule(owner, max(self._idle_seconds, NOTICE_SECONDS))
+                for runner in self._runners:
+                    self._sessions.schedule((runner, owner, session_id), NOTICE_SECONDS)
 
     def _sweep(self, _: None) -> float:
-        began = time.time()
-        for user_id in self._repository.owners():
-            resumed = time.monotonic()
-            for session, head in self._sessions(user_id):
-                if self._sweeper.closed:
-                    return SWEEP_SECONDS
-                if head.written >= self._swept_until:
-                    self._take_up(session, head)
-                time.sleep(SWEEP_REST * (time.monotonic() - resumed))
-                resumed = time.monotonic()
-        self._swept_until = began - SWEEP_SECONDS  # Other writers' clocks may lag.
-        return SWEEP_SECONDS
+        owners, _count = self._pending_work.owners(self._kinds)
+        random.shuffle(owners)
+        for owner in owners:
+            if owner not in self._visits:
+                self._visitor.schedule(owner)
+        # Listing a long backlog takes a while, and finds mostly the same users.
+        return SWEEP_SECONDS * (1 + len(owners) / 10_000)
 
-    def _take_up(self, session: SessionLog, head: Head) -> None:
-        for kind, task in self._tasks.items():
-            with suppress(StoreError):  # Its own job will report a damaged session.
-                if not task.is_pending(task.cursor(session)):
-                    continue
-            if kind == FACTS.name:
-                self._waiting[session.key] = head
-            self._worker.schedule((kind, *session.key))
+    async def _do_due_batches(self, key: tuple[TaskRunner[Any], str, str]) -> None:
+        runner, owner, session_id = key
+        await runner.catch_up(self._logs.log(owner, session_id), finishing=False)
 
-    def _users(self, user_id: str | None) -> list[str]:
-        if not self._tasks:
-            return []
-        return self._repository.owners() if user_id is None else [user_id]
+    async def _visit(self, owner: str) -> float | None:
+        earlier = self._visits.pop(owner, None)
+        visit = await QUICK.run(self._pending_work.visit, owner, self._kinds, earlier)
+        quiet_since = time.time() - self._idle_seconds
+        active = {name: at for name, at in visit.sessions.items() if at > quiet_since}
+        if earlier is None:  # Their writer may have died.
+            for name in active:
+                for runner in self._runners:
+                    self._sessions.schedule((runner, owner, name))
+        await self._finish_sessions(visit, visit.sessions.keys() - active.keys())
+        if not active:
+            is_done = await QUICK.run(self._pending_work.finish, visit, self._kinds)
+            return None if is_done else self._idle_seconds
+        visit.sessions = active
+        self._visits[owner] = visit
+        wait = min(active.values()) + self._idle_seconds - time.time()
+        return max(wait, self._idle_seconds / VISITS_PER_IDLE)
 
-    def _sessions(self, user_id: str) -> list[tuple[SessionLog, Head]]:
-        """Oldest first, so that a correction finds the fact that it corrects."""
-        found = []
-        for name, head in self._repository.lists(user_id).items():
-            _, kind, session_id = name
-            if kind == MESSAGES and session_id is not None:
-                found.append((self._logs.log(user_id, session_id), head))
-        return sorted(found, key=lambda entry: entry[1].written)
+    async def _flush(self, owners: Sequence[str], retry_failed: bool) -> None:
+        async def flush_each(remaining: Iterator[str]) -> None:
+            for owner in remaining:
+                if retry_failed:
+                    await self._retry_failed(owner)
+                visit = await QUICK.run(self._pending_work.visit, owner, self._kinds)
+                await self._finish_sessions(visit, visit.sessions)
+                await QUICK.run(self._pending_work.finish, visit, self._kinds)
 
-    def _lock(self, task: Task[Any], user_id: str) -> threading.Lock:
-        """One batch at a time for each user, so that none is paid for twice."""
-        with self._guard:
-            return self._locks.setdefault((task.kind, user_id), threading.Lock())
+        for runner in self._runners:
+            runner.throttle.resume()
+        remaining = iter(owners)
+        await _together(flush_each(remaining) for _ in owners[: self._users_at_once])
+
+    async def _finish_sessions(self, visit: Visit, names: Iterable[str]) -> None:
+        # Oldest first, so that a correction finds the fact that it corrects.
+        in_order = sorted(names, key=visit.sessions.__getitem__)
+        sessions = [self._logs.log(visit.owner, name) for name in in_order]
+        await _together(
+            runner.catch_up(session, finishing=True)
+            for runner in self._runners
+            for session in sessions
+        )
+        has_failures = await QUICK.run(self._has_failures, sessions)
+        if has_failures:
+            await QUICK.run(self._pending_work.note_failure, visit.owner)
+
+    async def _retry_failed(self, owner: str) -> None:
+        entry = await QUICK.run(self._pending_work.failed.entry, owner)
+        sessions = await QUICK.run(all_sessions, self._logs, owner)
+        await _together(
+            runner.retry_failed(session) for runner in self._runners for session in sessions
+        )
+        if not await QUICK.run(self._has_failures, sessions):
+            await QUICK.run(self._pending_work.failed.remove, owner, entry.version)
+
+    def _has_failures(self, sessions: Sequence[SessionLog]) -> bool:
+        """Of either kind, since another engine may make the one that this engine does not."""
+        lists = (kind.of(it.session_id) for it in sessions for kind in (SUMMARIES, FACTS))
+        return any(
+            record.failure
+            for some in batched(lists, LISTS_PER_CALL, strict=False)
+            for stored in self._logs.repository.read_many(sessions[0].owner, some)
+            for record in stored.records
+        )
+
+
+async def _together(work: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """Run all of `work` side by side. The first failure cancels the rest, and is raised."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

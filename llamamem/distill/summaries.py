@@ -57,7 +57,7 @@ class Summaries(Task[Summary]):
     title. That is for engines with no facts, whose call otherwise does both.
     """
 
-    kind, lists = SUMMARIES.name, SUMMARIES
+    kind = SUMMARIES
     one_per_user = False
 
     def __init__(

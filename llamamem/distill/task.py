@@ -1,6 +1,5 @@
-"""What summaries and facts share: take the batch at the cursor, ask, and commit exactly once."""
+"""What summaries and facts share: each works through a session in batches, from a cursor."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -10,21 +9,9 @@ from llamamem.distill.asking import Asker
 from llamamem.models import Model
 from llamamem.records.derived import Batch
 from llamamem.records.message import Message
-from llamamem.repository.lists import (
-    MESSAGES,
-    Change,
-    ListKind,
-    Span,
-    Stored,
-)
-from llamamem.repository.retrying import until_committed
+from llamamem.repository.lists import MESSAGES, Change, ListKind, Span
 from llamamem.repository.session_log import SessionLog
-from llamamem.runtime.loops import HOME
-from llamamem.runtime.pools import QUICK
-from llamamem.runtime.tracing import span
 from llamamem.stores.contract import Version
-
-log = logging.getLogger("llamamem")
 
 # The most messages that are read at once, and so the most in a batch.
 PAGE = 400
@@ -42,10 +29,12 @@ class Cursor[B: Batch]:
 
     @property
     def position(self) -> int:
+        """The first message that no batch covers yet."""
         return self.previous.stop if self.previous else 0
 
     @property
     def behind(self) -> int:
+        """How many messages lie past the cursor."""
         return self.messages.length - self.position
 
     def read(self, start: int, stop: int) -> Sequence[Message]:
@@ -54,23 +43,29 @@ class Cursor[B: Batch]:
         return found.messages if found.version.epoch == self.messages.epoch else ()
 
 
-# Makes the record to commit and the guards that it rests on. It is called anew after a conflict.
+# Makes the record, and any other changes for its commit. It is called anew after a conflict.
 type Finish[B] = Callable[[], tuple[B, Sequence[Change]]]
+# Whether the result could still be stored. If not, the text must not be sent again.
 type Wanted = Callable[[], Awaitable[bool]]
 
 
 class Task[B: Batch](ABC):
-    # The kind of list that it fills, and that list's records.
-    kind: str
-    lists: ListKind[B]
+    """One kind of background work. `distill` runs on an event loop, and the rest on threads.
+
+    `finishing` means that no more messages are expected: the session is idle, or being flushed.
+    """
+
+    # The kind of list that it fills.
+    kind: ListKind[B]
+    # Whether it reads the user's other sessions. If so, a user's batches run one at a time.
+    one_per_user = False
 
     def __init__(self, model: Model) -> None:
         self.asker = Asker(model)
-        self.closed = False
 
     @abstractmethod
     def is_due(self, cursor: Cursor[B], finishing: bool) -> bool:
-        """A cheap test. `finishing` means that no more messages are expected."""
+        """A cheap test of whether there may be a batch."""
 
     @abstractmethod
     def batch_length(self, messages: Sequence[Message], finishing: bool) -> int:
@@ -87,90 +82,45 @@ class Task[B: Batch](ABC):
         """The prompt tokens that a session of these messages would cost."""
 
     def cursor(self, session: SessionLog) -> Cursor[B]:
-        messages, results = session.repository.read_many(
-            session.owner,
-            [MESSAGES.of(session.session_id).head(), Span(self.lists.of(session.session_id), -1)],
-        )
+        """Where the task stands in the session now."""
+        name = session.session_id
+        spans = [MESSAGES.of(name).head(), Span(self.kind.of(name), -1)]
+        messages, results = session.repository.read_many(session.owner, spans)
         previous = next(iter(results.records), None)
         return Cursor(session, messages.version, previous, results.version.length)
 
     def next_batch(self, cursor: Cursor[B], finishing: bool) -> Sequence[Message]:
+        """The messages of the batch at the cursor, or none if it is not due."""
         if cursor.behind <= 0 or not self.is_due(cursor, finishing):
             return ()
         page = cursor.read(cursor.position, cursor.position + PAGE)
         skipped = list(takewhile(lambda message: not message.distill, page))
-        return skipped or page[: self.batch_length(page, finishing)]
+        if skipped or not page:
+            return skipped
+        return page[: self.batch_length(page, finishing and len(page) >= cursor.behind)]
 
     def is_pending(self, cursor: Cursor[B]) -> bool:
-        """False where all that is left is to be skipped."""
+        """Whether a flush has work here. False where all that is left is to be skipped."""
         batch = self.next_batch(cursor, finishing=True)
         return 0 < len(batch) < cursor.behind or any(message.distill for message in batch)
 
     def batches(self, messages: Sequence[Message]) -> list[Sequence[Message]]:
+        """The batches that a finished session of these messages falls into."""
         found, start = [], 0
-        while start < len(messages) and (
-            n := self.batch_length(messages[start : start + PAGE], True)
-        ):
-            found.append(messages[start : start + n])
-            start += n
+        while page := messages[start : start + PAGE]:
+            if not (length := self.batch_length(page, start + PAGE >= len(messages))):
+                break
+            found.append(page[:length])
+            start += length
         return found
 
     def failed_batches(self, session: SessionLog) -> list[tuple[Cursor[B], B]]:
         """Each batch that was given up, with the cursor as it stood before it."""
-        messages, results = session.repository.read_many(
-            session.owner,
-            [MESSAGES.of(session.session_id).head(), Span(self.lists.of(session.session_id))],
-        )
-        records = results.records
+        name = session.session_id
+        spans = [MESSAGES.of(name).head(), Span(self.kind.of(name))]
+        messages, (_, records) = session.repository.read_many(session.owner, spans)
         return [
             (Cursor(session, messages.version, records[i - 1] if i else None, i), record)
             for i, record in enumerate(records)
             if record.failure
         ]
-
-    def run(
-        self, cursor: Cursor[B], batch: Sequence[Message], instead_of: B | None = None
-    ) -> B | None:
-        """Distill one batch. Returns its record, or None if the session has moved on without it."""
-        session = cursor.session
-
-        def place() -> Stored[B] | None:
-            """The list from our record's place on, unless that place has gone or is taken."""
-            if self.closed:
-                return None
-            messages, results = session.repository.read_many(
-                session.owner,
-                [
-                    MESSAGES.of(session.session_id).head(),
-                    Span(self.lists.of(session.session_id), cursor.index),
-                ],
-            )
-            there = next(iter(results.records), None)
-            is_free = messages.version.epoch == cursor.messages.epoch and there == instead_of
-            return results if is_free else None
-
-        def commit() -> B | None:
-            if self.closed:
-                return None
-            record, guards = finish()
-            if not (found := place()):
-                return None
-            items, keep = [record, *found.records[1:]], cursor.index if instead_of else None
-            write = Change(self.lists.of(session.session_id), items, keep, found.version)
-            # The epoch alone, or a session that is never quiet would never get its result.
-            source = Change(MESSAGES.of(session.session_id), expect=cursor.messages.epoch)
-            session.repository.commit(session.owner, write, source, *guards)
-            return record
-
-        with span(self.kind) as counts:
-            finish = HOME.wait_for(
-                self.distill(cursor, batch, lambda: QUICK.run(lambda: place() is not None))
-            )
-            record = until_committed(commit)
-            counts["messages"] = len(batch)
-            if record:
-                counts["prompt_tokens"] = record.usage.prompt_tokens
-                counts["completion_tokens"] = record.usage.completion_tokens
-        if record and record.failure:
-            log.warning("gave up on %s for %d messages: %s", self.kind, len(batch), record.failure)
-        return record

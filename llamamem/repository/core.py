@@ -20,6 +20,7 @@ from llamamem.repository.lists import (
     stale_note_vectors,
 )
 from llamamem.repository.names import BOOKKEEPING
+from llamamem.repository.pending_work import THE_PROGRESS, PendingWork, brings_work
 from llamamem.repository.retrying import until_committed
 from llamamem.runtime.cache import Cache
 from llamamem.stores.contract import ABSENT, Head, Lists, Read, Version, Write
@@ -61,6 +62,7 @@ class Repository:
         self._next_expiry: Cache[str, float] = Cache(CACHED_OWNERS)
         # For each journal epoch: how many erasures had been announced when it was first seen.
         self.erasures_at: Cache[int, int] = Cache(CACHED_OWNERS)
+        self.pending_work = PendingWork(self)
 
     def read[R](
         self, owner: str, list_id: ListId[R], start: int = 0, stop: int | None = None
@@ -84,11 +86,14 @@ class Repository:
         return self._heads(owner)
 
     def owners(self, scope: str = "") -> list[str]:
-        """Every user whose owner name starts with `scope`. It visits them all."""
-        self._check_open()
-        owners = [it for it in self._store.users() if it.startswith(scope)]
-        users = sorted(it for it in owners if not it.startswith(BOOKKEEPING))
+        """Every user whose owner name starts with `scope`. With a `ttl`, it visits them all."""
+        users = sorted(it for it in self.stored_owners() if it.startswith(scope))
         return [owner for owner in users if self.ttl is None or self.lists(owner)]
+
+    def stored_owners(self) -> list[str]:
+        """Every user, in one call and in no order. Some may have only expired sessions."""
+        self._check_open()
+        return [it for it in self._store.users() if not it.startswith(BOOKKEEPING)]
 
     def commit(
         self,
@@ -97,29 +102,37 @@ class Repository:
         fence: Fence | None = None,
         is_removal: bool = False,
         is_quiet: bool = False,
+        journal_epoch: int | None = None,
     ) -> list[Version]:
         """Apply all the changes or none, and return the lists' new versions.
 
         It raises `Conflict` if a list is not as expected, and `ErasedError` if `fence`, or the
         fence of the turn that is calling, has been crossed. `is_quiet` tells no listener.
+        With no fence, `journal_epoch` makes any removal since that epoch a `Conflict`.
         """
         self._prepare(owner)
         asked, changes = len(changes), (*changes, *stale_note_vectors(changes))
-        writes = [
-            Write(it.name, it.kind.encode(records), keep, expect)
-            for it, records, keep, expect in changes
-        ]
+        writes = list(map(_as_write, changes))
         if owner.startswith(BOOKKEEPING):
             return self._store.commit(owner, writes)
+        self.pending_work.origin()
         changed = [it.list_id for it in changes if it.records or it.keep is not None]
         now = time.time()
         entries = [b"%b %.6f" % (it.name.encode(), now) for it in changed if it.kind.is_journalled]
 
-        def write(epoch: int | None) -> list[Version]:
-            return self._store.commit(owner, [*writes, Write(JOURNAL.name, entries, expect=epoch)])
-
         fence = fence or current_fence(self, owner)
-        versions = fence.guard(write) if fence else write(None)
+
+        def commit_with(*more: Change) -> list[Version]:
+            def write(epoch: int | None) -> list[Version]:
+                journal = Write(JOURNAL.name, entries, expect=epoch)
+                return self._store.commit(owner, [*writes, *map(_as_write, more), journal])
+
+            return (fence.guard(write) if fence else write(journal_epoch))[:-1]
+
+        if brings_work(changes):
+            versions = self.pending_work.commit_as_pending(owner, fence, commit_with)
+        else:
+            versions = commit_with()
         if not is_quiet:
             self._tell(Written(owner, changed, is_removal))
         return versions[:asked]
@@ -164,20 +177,30 @@ class Repository:
             for it, records, keep, expect in cuts.values()
         ]
         emptied = {it for it, cut in cuts.items() if not (cut.keep or cut.records)}
-        restart = [JOURNAL.name.encode()] if heads.keys() - emptied - {THE_JOURNAL} else []
+        is_gone = heads.keys() <= {*emptied, THE_JOURNAL, THE_PROGRESS}
+        restart = Write(JOURNAL.name, [] if is_gone else [JOURNAL.name.encode()], 0, journal)
+
+        def commit_with(progress: Change) -> list[Version]:
+            return self._store.commit(owner, [*writes, _as_write(progress), restart])[:-1]
+
         announce_erasure(self, owner, None, journal.epoch)
-        self._store.commit(owner, [*writes, Write(JOURNAL.name, restart, 0, journal)])
+        if is_gone:
+            commit_with(Change(THE_PROGRESS, keep=0))
+            self.pending_work.forget(owner)
+        else:  # Summaries of what was cut are made again.
+            self.pending_work.commit_as_pending(owner, None, commit_with)
         self._tell(Written(owner, cuts.keys(), is_removal=True))
 
     def tidy(self, owner: str) -> None:
         """After a session was emptied: drop its name, and the user if nothing else is left."""
         self._remove(owner, lambda heads, journal: {}, always=True)
 
-    def expire(self, owner: str) -> None:
-        """Remove the user's idle sessions. It costs nothing until the oldest can have expired."""
-        ttl, now = self.ttl, time.time()
-        if ttl is None or now < (self._next_expiry.get(owner) or 0):
-            return
+    def expire(self, owner: str) -> float:
+        """Remove idle sessions. Returns when the next can expire, and costs nothing until then."""
+        if (ttl := self.ttl) is None:
+            return math.inf
+        if (now := time.time()) < (next_expiry := self._next_expiry.get(owner) or 0):
+            return next_expiry
         oldest_kept = now
 
         def choose(heads: Heads, journal: Version) -> Heads:
@@ -192,6 +215,7 @@ class Repository:
 
         self._remove(owner, choose, always=False)
         self._next_expiry.put(owner, oldest_kept + ttl)
+        return oldest_kept + ttl
 
     def secret(self, owner: str) -> bytes | None:
         """A key for what is kept of this owner outside the store. None without encryption."""
@@ -231,19 +255,31 @@ class Repository:
     def _remove(self, owner: str, choose: Callable[[Heads, Version], Heads], always: bool) -> Heads:
         """Remove the chosen lists. With `always`, the journal starts anew even if none is."""
 
-        def attempt() -> Heads:
+        def attempt() -> tuple[Heads, bool]:
             heads = self._heads(owner)
             journal = heads.pop(THE_JOURNAL, Head(ABSENT, 0)).version
+            heads.pop(THE_PROGRESS, None)
             doomed = choose(heads, journal)
+            is_gone = len(doomed) == len(heads)
             if doomed or (always and journal.length):
                 # The journal names sessions, so it starts anew. Every commit moves it, so its
                 # version also proves that no list appeared meanwhile.
-                restart = [JOURNAL.name.encode()] if len(doomed) < len(heads) else []
-                writes = [Write(it.name, keep=0) for it in doomed]
+                restart = [] if is_gone else [JOURNAL.name.encode()]
+                lists = [*doomed, THE_PROGRESS] if is_gone else doomed
+                writes = [Write(it.name, keep=0) for it in lists]
                 self._store.commit(owner, [*writes, Write(JOURNAL.name, restart, 0, journal)])
-            return doomed
+            return doomed, is_gone
 
-        removed = until_committed(attempt)
-        if removed:
-            self._tell(Written(owner, removed.keys(), is_removal=True))
+        removed, is_gone = until_committed(attempt)
+        try:
+            if is_gone and (removed or always):
+                self.pending_work.forget(owner)
+        finally:
+            if removed:
+                self._tell(Written(owner, removed.keys(), is_removal=True))
         return removed
+
+
+def _as_write(change: Change) -> Write:
+    list_id, records, keep, expect = change
+    return Write(list_id.name, list_id.kind.encode(records), keep, expect)

@@ -110,6 +110,19 @@ class Leases:
         for name in list(self._held):
             self._release(name)
 
+    def clear_dead(self) -> None:
+        """Remove the leases and heartbeats of processes that have been silent for long."""
+        long_ago = time.time() - LONG_DEAD_SECONDS
+        beats = self._repository.lists(PROCESSES)
+        alive = {it.session_id for it, head in beats.items() if head.written > long_ago}
+        for keeper in [PROCESSES, *(shard("leases", digit) for digit in "0123456789abcdef")]:
+            for list_id, head in self._repository.lists(keeper).items():
+                if head.written <= long_ago:
+                    signs = self._repository.read(keeper, list_id).records
+                    if not any(sign.process in alive for sign in signs):
+                        with suppress(Conflict):
+                            self._repository.commit(keeper, Change(list_id, (), 0, head.version))
+
     def _take(self, name: str) -> Version | None:
         keeper, lease = _place(name)
         found = self._repository.read(keeper, lease)

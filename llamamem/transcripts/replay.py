@@ -69,7 +69,7 @@ def replay(
         for user_id in report.users:
             engine.recall.notice(engine.owner(user_id))
         if distill:
-            engine.distiller.flush()
+            engine.distiller.flush(scope=engine.scope)
     return report
 
 

@@ -191,7 +191,7 @@ class _Lanes(ThreadPoolExecutor):
     def _catch_up(self, user_id: str) -> list[str]:
         """Finish the summaries and facts that the time between conversations would have given."""
         try:
-            self._engine.distiller.flush(user_id=user_id)
+            self._engine.distiller.flush(owner=self._engine.owner(user_id))
         except ModelError as error:
             return [error.summary]
         return []

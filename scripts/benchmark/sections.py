@@ -21,6 +21,9 @@ SECTIONS = {
     "load-file": "load:on_file",
     "load-redis": "load:on_redis",
     "load-postgres": "load:on_postgres",
+    "idle": "background:idle",
+    "flush": "background:flush",
+    "keeping-up": "background:keeping_up",
     "features": "features:at_two_sizes",
 }
 _OFFLINE = {

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import threading
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import pytest
 from llama_index.core.llms import ChatMessage, ChatResponse
@@ -14,7 +14,9 @@ from msgspec.structs import replace
 from llamamem import ModelError, StoreError, create_engine
 from llamamem.distill import service
 from llamamem.distill.asking import PAUSES
+from llamamem.health import Status
 from llamamem.records.convert import to_message
+from llamamem.repository import leases
 from llamamem.stores.simple import SimpleStore
 from llamamem.testing import HttpError, ScriptedLLM, ScriptedServer
 from tests.distill.kit import (
@@ -89,7 +91,11 @@ def test_flush_and_the_background_do_not_both_pay(engine_with, monkeypatch):
 
 
 @EITHER
-def test_two_engines_commit_each_batch_once(open_on_store, config, reply, records):
+def test_an_engine_that_has_lost_its_claim_commits_nothing(
+    open_on_store, monkeypatch, config, reply, records
+):
+    monkeypatch.setattr(leases, "BEAT_SECONDS", 3600)
+    monkeypatch.setattr(leases, "SILENCE_SECONDS", 0.05)
     slow = Slow(reply)
     first = open_on_store(config, llm=ScriptedLLM(background=slow))
     second = open_on_store(config, llm=ScriptedLLM(background=reply))
@@ -116,11 +122,11 @@ def test_a_session_that_is_never_quiet_gets_its_result(
     engine.add(turns(14), "ann")
     real, tries = engine.repository.commit, []
 
-    def commit(user_id, *writes):
-        if not writes[0].name.startswith("messages") and len(tries) < 20:
+    def commit(user_id, *writes, **options):
+        if writes[0].list_id.kind.name in ("facts", "summaries") and len(tries) < 20:
             tries.append(writes)
             engine.add(turns(1), "ann")
-        return real(user_id, *writes)
+        return real(user_id, *writes, **options)
 
     monkeypatch.setattr(engine.repository, "commit", commit)
     engine.flush()
@@ -177,17 +183,16 @@ def test_a_failure_at_any_commit_loses_and_repeats_nothing(monkeypatch, commits_
             engine.add(SAID + turns(14) + turn("Sorry, my deductible is $750"), "ann")
             with monkeypatch.context() as patch:
                 patch.setattr(SimpleStore, "commit", commit)
-                if fail_at is not None:
-                    with pytest.raises(StoreError):
-                        engine.flush()
+                with suppress(StoreError):  # A lease that cannot be released raises nothing.
+                    engine.flush()
                 engine.flush()
             facts = texts(engine.facts("ann", history=True))
-            return spans(engine, "summaries"), spans(engine, "fact_batches"), facts
+            return (spans(engine, "summaries"), spans(engine, "fact_batches"), facts), next(calls)
 
-    summaries, batches, facts = expected = outcome(None)
-    assert len(facts) == 2
-    for fail_at in range(len(summaries) + len(batches)):
-        assert outcome(fail_at) == expected
+    expected, commits = outcome(None)
+    assert len(expected[2]) == 2
+    for fail_at in range(commits):
+        assert outcome(fail_at)[0] == expected
 
 
 def test_a_bad_batch_is_given_up_visibly_and_can_be_tried_again(engine_with, caplog):
@@ -268,9 +273,10 @@ def test_a_batch_that_the_server_rejects_does_not_block_the_next(served):
 def test_a_server_without_structured_output_is_asked_for_it_once(served):
     engine, server = served
     server.script.background = lambda p: HttpError(400) if "response_format" in p else claims()
-    engine.add(turns(12), "ann")
+    engine.add(turns(32), "ann")
     engine.flush()
-    assert ["response_format" in p for p in server.background_prompts] == [True, False, False]
+    # The session's last batch has another schema, since it also asks for a recap.
+    assert ["response_format" in p for p in server.background_prompts[:4]] == [1, 0, 0, 0]
 
 
 def test_imported_history_is_skipped_without_a_call(engine_with):
@@ -290,7 +296,7 @@ def test_nothing_is_pending_without_a_model():
     with create_engine({**BOTH, "llm": None, "store": {"type": "simple"}}) as engine:
         engine.add(turns(30), "ann")
         engine.flush()
-        assert engine.status() == service.Status()
+        assert engine.status() == Status()
         assert engine.distiller.estimate(engine.session("ann").messages()) > 0
 
 
@@ -298,7 +304,7 @@ def test_one_user_can_be_flushed_alone(engine_with):
     engine = engine_with(deductibles)
     engine.add(SAID, "ann")
     engine.add(SAID, "bob")
-    engine.distiller.flush(user_id="bob")
+    engine.distiller.flush(owner="bob")
     assert (engine.facts("ann"), texts(engine.facts("bob"))) == ([], [FIVE])
 
 
