@@ -61,9 +61,9 @@ class Rig:
         self.folder = folder / index
         store = {"path": folder / "store", **settings.pop("store", {})}
         # Long enough for a loaded machine. Tests of the wait set their own.
-        recall = {"path": self.folder, "wait": 60, "timeout": 60, **settings}
+        recall = {"path": None if "url" in settings else self.folder, "wait": 60, "timeout": 60}
         self.engine = create_engine(
-            {"llm": None, "store": store, "recall": recall},
+            {"llm": None, "store": store, "recall": recall | settings},
             embed_model=self.model,
             postprocessors=postprocessors,
         )
