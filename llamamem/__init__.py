@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from llamamem.agent.marks import CallId, tool
     from llamamem.config import Config
     from llamamem.engine import Engine
-    from llamamem.factory import create_engine
+    from llamamem.factory import create_engine, encrypt_store
+    from llamamem.privacy.keyring import new_key
     from llamamem.session import Session
     from llamamem.transcripts.replay import replay
     from llamamem.transcripts.rerun import rerun
@@ -38,6 +39,8 @@ __all__ = [
     "Session",
     "StoreError",
     "create_engine",
+    "encrypt_store",
+    "new_key",
     "replay",
     "rerun",
     "tool",
@@ -52,6 +55,8 @@ _LAZY = {
     "Engine": "engine",
     "Session": "session",
     "create_engine": "factory",
+    "encrypt_store": "factory",
+    "new_key": "privacy.keyring",
     "replay": "transcripts.replay",
     "rerun": "transcripts.rerun",
     "tool": "agent.marks",

@@ -113,6 +113,9 @@ def parse(data: Mapping[str, Any]) -> Archive:
 def restore(repository: Repository, archive: Archive, owner: str) -> int:
     """Add what the store lacks of an export, in one commit. Returns the messages added."""
     given = _records_of(archive)
+    if redactor := repository.redactor:  # First, so that a second restore finds what it stored.
+        given = {list_id: list(redactor.records(records)) for list_id, records in given.items()}
+        given |= {it: place(records, 0) for it, records in given.items() if it.kind is MESSAGES}
 
     def attempt() -> list[Change]:
         stored = dict(zip(given, repository.read_many(owner, given), strict=True))

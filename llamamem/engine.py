@@ -196,6 +196,7 @@ class Engine:
     ) -> Fact:
         """Add a fact by hand. It replaces the current one on `topic`, if there is one."""
         check_actor(actor)
+        text = self.repository.redactor.value(text)  # Before its digest is taken.
         fact = self._facts.add(owner := self.owner(user_id), text, topic, standing)
         self._audit.record_done("add_fact", owner, actor, {"facts": 1})
         return fact

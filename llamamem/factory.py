@@ -11,6 +11,7 @@ from llama_index.core.base.base_retriever import BaseRetriever
 from llama_index.core.base.embeddings.base import BaseEmbedding
 from llama_index.core.llms import LLM
 
+from llamamem.agent.forget_tool import forget_tool
 from llamamem.agent.runner import Runner
 from llamamem.agent.search_tool import search_tool
 from llamamem.agent.tools import ToolLike
@@ -30,7 +31,11 @@ from llamamem.memory.source import MemorySource
 from llamamem.memory.window import Window
 from llamamem.models import Model
 from llamamem.models.building import build_embedding, build_model
+from llamamem.privacy.audit import check_actor
+from llamamem.privacy.encryption import open_lists
 from llamamem.privacy.forgetter import Forgetter
+from llamamem.privacy.redaction import Redact, Redactor
+from llamamem.privacy.rekeying import EncryptionReport, Progress, rekey
 from llamamem.recall.service import Recall
 from llamamem.repository.core import Repository
 from llamamem.repository.directory import SessionDirectory
@@ -57,14 +62,21 @@ def create_engine(
     retriever: BaseRetriever | None = None,
     store: Store | None = None,
     postprocessors: Sequence[BaseNodePostprocessor] = (),
+    redact: Redact | None = None,
 ) -> Engine:
-    """`config` is a YAML path, a dict or a `Config`. Objects take the place of what it names."""
+    """`config` is a YAML path, a dict or a `Config`. Objects take the place of what it names.
+
+    `redact` is given each text before it is stored, and returns what may be stored of it.
+    """
     config = load_config(config)
     _check_type("llm", llm, LLM, "a LlamaIndex LLM")
     _check_type("embed_model", embed_model, BaseEmbedding, "a LlamaIndex embedding model")
     _check_type("store", store, Store, "a llamamem.stores.base.Store, which can store a turn whole")
     _check_type("retriever", retriever, BaseRetriever, "a LlamaIndex retriever")
     _check_type("tools", tools, Iterable, "a list of tools")
+    if redact is not None and not callable(redact):
+        raise ConfigError(f"`redact` must be a function of a text, not {type(redact).__name__}")
+    redactor = Redactor(config.privacy.redact, config.privacy.patterns, redact)
     model = build_model(config.llm) if llm is None else Model.of(llm)
     if embed_model is None and config.recall.enabled:
         embed_model = build_embedding(config.recall.embedding)
@@ -74,11 +86,13 @@ def create_engine(
         if store is None:
             store = _open_store(config.store)
             resources.callback(store.close)
-        repository = Repository(store, config.store.ttl)
+        repository = Repository(open_lists(store, config.privacy.keys), config.store.ttl, redactor)
         resources.callback(repository.close)
         leases = Leases(repository)
         resources.callback(leases.close)
         logs = SessionLogs(repository, window.token_limit)
+        if redactor or config.privacy.key:  # So that `engine.store`'s chat methods follow them.
+            store = store.seen_through(logs)
 
         recall = Recall(
             repository,
@@ -105,6 +119,7 @@ def create_engine(
         builder = PromptBuilder(window, recall, recall_limit, config.window.state_keys)
         searches = config.recall.enabled and config.recall.search_tool
         own_tools = [search_tool(recall)] if searches else []
+        own_tools += [forget_tool(forgetter)] if config.privacy.forget_tool else []
         runner = Runner(config, leases, model, tools or (), own_tools, retriever)
         resources.callback(runner.close)
         distiller.start()
@@ -130,6 +145,33 @@ def create_engine(
             _directory=SessionDirectory(repository),
             _resources=owned,
         )
+
+
+def encrypt_store(
+    config: ConfigSource = None,
+    *,
+    store: Store | None = None,
+    actor: str | None = None,
+    progress: Progress = lambda done, total: None,
+) -> EncryptionReport:
+    """Bring the whole store under `privacy.key`, from the clear or from `privacy.old_keys`.
+
+    If it is cut short, call it again.
+    """
+    config = load_config(config)
+    check_actor(actor)
+    if not config.privacy.key:
+        raise ConfigError("set privacy.key first; `llamamem keygen` makes one")
+    with ExitStack() as resources:
+        if store is None:
+            store = _open_store(config.store)
+            resources.callback(store.close)
+        report = rekey(store, config.privacy.keys, actor, progress)
+        if not report.is_rotation:  # The index was made without a key. It fills again by itself.
+            idle = config.with_changes(summaries={"enabled": False}, facts={"enabled": False})
+            with create_engine(idle.model_copy(update={"llm": None}), store=store) as engine:
+                engine.recall.clear_index()
+    return report
 
 
 def _open_store(config: StoreConfig) -> Store:

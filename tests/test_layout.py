@@ -8,7 +8,7 @@ from tests.helpers import ROOT, run_python
 
 # Each may import only from its own line's earlier names and from the lines above it.
 LAYERS = """
-errors runtime privacy.numbers privacy.masking config records dialects
+errors runtime privacy.numbers privacy.masking config records privacy.redaction dialects
 stores.contract repository
 privacy.audit privacy.keyring privacy.encryption privacy.rekeying
 stores models

@@ -115,7 +115,7 @@ class CallRunner:
                 continue
             marks = tool.marks if (tool := self._tools.get(call.name)) else Marks()
             is_allowed = call.key in granted or not (call.needs_approval or marks.approval)
-            if marks.repeatable and is_allowed:
+            if marks.repeatable and is_allowed and not call.is_masked:
                 repeats.append(call)
             else:
                 self._turn.save([call.result([text_block(UNKNOWN_OUTCOME)], outcome="unknown")])

@@ -1,16 +1,20 @@
 """Calls that wait for approval, and the decisions on them."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from llamamem.agent.tools import Toolbox
 from llamamem.errors import InputError
 from llamamem.privacy.audit import AuditLog, check_actor
+from llamamem.privacy.masking import MASK
 from llamamem.records.calls import StoredCall, calls_with_results
-from llamamem.records.codec import storable_text
+from llamamem.records.codec import storable_json, storable_text
 from llamamem.records.message import Message, is_reply, parsed_arguments, split_turns
 from llamamem.records.session import Approval
 from llamamem.repository.open_turn import OpenTurn
@@ -26,7 +30,7 @@ class Decision:
     call_id: str
     is_approved: bool
     reason: str = ""
-    # What the decider saw. If given, the stored call must have exactly these.
+    # What the decider saw. If given, the stored call must have exactly these, once masked.
     arguments: dict[str, Any] | None = None
     # Who decided, for the audit log.
     actor: str | None = None
@@ -42,10 +46,21 @@ class PendingCall:
     id: str
     name: str
     arguments: dict[str, Any]
+    # `privacy.redact` hid part of the arguments, so `approve` must be given the real ones.
+    is_masked: bool = False
 
-    def approve(self, *, actor: str | None = None) -> Decision:
-        """Let it run once, with these arguments."""
-        return Decision(self.id, True, arguments=self.arguments, actor=actor)
+    @classmethod
+    def of(cls, call: StoredCall) -> PendingCall:
+        """A stored call as its decider sees it."""
+        return cls(
+            call.key, call.name, deepcopy(parsed_arguments(call.block) or {}), call.is_masked
+        )
+
+    def approve(
+        self, *, arguments: dict[str, Any] | None = None, actor: str | None = None
+    ) -> Decision:
+        """Let it run once, with these arguments. A masked call needs its real `arguments`."""
+        return Decision(self.id, True, arguments=arguments or self.arguments, actor=actor)
 
     def refuse(self, reason: str = "", *, actor: str | None = None) -> Decision:
         """Keep it from running. The model is told the reason."""
@@ -56,10 +71,7 @@ class PendingCall:
 
 def pending_calls(log: SessionLog) -> list[PendingCall]:
     """The session's calls that wait for a decision."""
-    return [
-        PendingCall(call.key, call.name, deepcopy(parsed_arguments(call.block) or {}))
-        for call in log.waiting(log.tail())[0]
-    ]
+    return list(map(PendingCall.of, log.waiting(log.tail())[0]))
 
 
 def decided_turn(
@@ -82,7 +94,19 @@ def decided_turn(
         return turn
     for decision in decisions:
         call = calls[decision.call_id]
-        if decision.arguments not in (None, parsed_arguments(call.block)):
+        arguments = decision.arguments
+        if call.is_masked and decision.is_approved:
+            if (
+                arguments is None
+                or MASK * 4 in json.dumps(storable_json(arguments))
+                or arguments == parsed_arguments(call.block)
+            ):
+                raise InputError(
+                    f"the call to {call.name} was stored with masked arguments; approve it with "
+                    "the real ones, as in `call.approve(arguments={...})`, or refuse it"
+                )
+            arguments = log.repository.redactor.value(arguments)
+        if decision.is_approved and arguments not in (None, parsed_arguments(call.block)):
             raise InputError(
                 f"the approval is for other arguments than the call to {call.name} has"
             )
@@ -109,11 +133,20 @@ def store_decisions(
         results = [calls[it.call_id].refusal(it.reason, tail.messages) for it in refused]
         log.commit(tail, results, *[it._replace(records=records) for it in guard], fence=turn.fence)
         _audit(log, new)
-        return [calls[it.call_id] for it in new if it.is_approved]
+        return [_unmasked(calls[it.call_id], it) for it in new if it.is_approved]
 
     approved = until_committed(attempt)
     turn.reload()
     return approved
+
+
+def _unmasked(call: StoredCall, approval: Decision) -> StoredCall:
+    """The call as it is to run. The real arguments of a masked one are never stored."""
+    if not call.is_masked:
+        return call
+    real = call.block | {"tool_kwargs": approval.arguments}
+    blocks = [real if block is call.block else block for block in call.step.blocks]
+    return call._replace(step=replace(call.step, blocks=blocks, masked=()))
 
 
 def _audit(log: SessionLog, decisions: Sequence[Decision]) -> None:

@@ -11,6 +11,7 @@ from llamamem.memory.buffer import SessionMemory
 from llamamem.memory.builder import PromptRequest
 from llamamem.memory.documents import Retrieved, retrieve
 from llamamem.memory.explanation import Explanation
+from llamamem.privacy.masking import without_secrets
 from llamamem.records.convert import to_message
 from llamamem.records.message import count_blocks, text_block, total_tokens
 from llamamem.repository.open_turn import OpenTurn
@@ -33,7 +34,9 @@ class TurnPrompts:
         """The prompt for the turn's next model call, with room left for `extra`."""
         retriever, system_prompt = self._settings.retriever, self._settings.system_prompt
         if retriever and not self.last:
-            self._retrieved = retrieve(retriever, turn.question.text, self._limits["documents"])
+            self._retrieved = retrieve(
+                retriever, without_secrets(turn.question.text), self._limits["documents"]
+            )
         request = PromptRequest(
             tail=turn.before,
             fences=[turn.fence],

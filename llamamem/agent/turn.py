@@ -165,12 +165,15 @@ class Turn:
             turn_id, tools = self._opening.turn_id, self._settings.tools
             approved = await QUICK.run(store_decisions, self.stored, decisions, turn_id, tools)
         await self.calls.resume(approved)
+        if approved:  # The forget tool may have removed some of what the turn had read.
+            await QUICK.run(self.stored.reload)
 
     async def _is_waiting(self) -> bool:
         calls = calls_with_results(self.stored.messages)
-        unanswered = {call.key for call, result in calls if not result}
+        unanswered = {call.key: call for call, result in calls if not result}
         pending = await QUICK.run(pending_calls, self.stored.log) if unanswered else []
-        self.pending = [call for call in pending if call.id in unanswered]
+        # The turn's own copies have the values that storing may have masked.
+        self.pending = [PendingCall.of(unanswered[it.id]) for it in pending if it.id in unanswered]
         if unanswered and not self.pending:  # Somebody has decided or refused them meanwhile.
             raise Superseded
         return bool(self.pending)

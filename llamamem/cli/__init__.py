@@ -12,6 +12,7 @@ from dotenv import find_dotenv, load_dotenv
 from llamamem.cli import (
     chat,
     doctor,
+    encrypt,
     eval,
     explain,
     facts,
@@ -38,7 +39,11 @@ app.command()(with_tenant_option(show.show))
 app.command()(with_tenant_option(explain.explain))
 app.command()(with_tenant_option(facts.facts))
 app.command()(with_tenant_option(privacy.export))
+app.command()(with_tenant_option(privacy.forget))
 app.command()(with_tenant_option(privacy.erase))
+app.command()(with_tenant_option(privacy.audit))
+app.command()(encrypt.keygen)
+app.command()(encrypt.encrypt)
 app.command()(serve.serve)
 app.command()(with_tenant_option(mcp.mcp))
 app.command("eval")(eval.evaluate)

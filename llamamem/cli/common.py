@@ -35,6 +35,9 @@ LoginUserOption = Annotated[
     str | None, typer.Option("--user", "-u", help="The user's id. Default: your login name.")
 ]
 TenantOption = Annotated[str | None, typer.Option("--tenant", help="Act within this tenant.")]
+ActorOption = Annotated[
+    str | None, typer.Option("--actor", help="Who the audit log names. Default: your login name.")
+]
 SessionOption = Annotated[str, typer.Option("--session", "-s", help="The session's id.")]
 
 # Stored text passes through these, so they read nothing as markup.
@@ -90,6 +93,14 @@ def user_or_login(user: str | None) -> str:
         return getpass.getuser() if user is None else user
     except KeyError, OSError:  # A container may run under a number that has no name.
         raise InputError("there is no login name here, so pass --user") from None
+
+
+def actor_or_login(actor: str | None = None) -> str | None:
+    """Who the audit log is to name."""
+    try:
+        return user_or_login(actor)
+    except InputError:
+        return None
 
 
 def plain(text: str) -> str:

@@ -8,6 +8,7 @@ from llamamem.cli.common import (
     ConfigOption,
     JsonOption,
     LoginUserOption,
+    actor_or_login,
     console,
     errors,
     indented,
@@ -53,9 +54,9 @@ def facts(
         if flush:
             engine.flush(retry_failed=True)
         if add is not None:
-            engine.add_fact(user_id, add, topic, standing)
+            engine.add_fact(user_id, add, topic, standing, actor=actor_or_login())
         if remove is not None:
-            engine.remove_fact(user_id, remove)
+            engine.remove_fact(user_id, remove, actor=actor_or_login())
         found = engine.facts(user_id, history)
         _warn_if_incomplete(engine, user_id)
     if as_json:

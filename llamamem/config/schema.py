@@ -1,6 +1,8 @@
 """Every setting, with its default. docs/configuration.md is checked against this file."""
 
 import re
+from base64 import b64decode
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -206,6 +208,45 @@ class ServerConfig(Section):
     max_request_bytes: Count = 10_000_000
 
 
+def _is_key(key: SecretStr) -> SecretStr:
+    with suppress(ValueError):
+        if len(b64decode(key.get_secret_value().strip(), b"-_", validate=True)) == 32:
+            return key
+    raise ValueError("should be 32 bytes in base64; `llamamem keygen` makes such a key")
+
+
+def _is_pattern(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.PatternError as error:
+        raise ValueError(f"is not a regular expression: {error}") from None
+    return pattern
+
+
+Key = Annotated[SecretStr, AfterValidator(_is_key)]
+
+
+class PrivacyConfig(Section):
+    """What is masked before it is stored, and how the store is encrypted."""
+
+    redact: tuple[Literal["card", "ssn", "iban", "secret", "email", "phone"], ...] = ()
+    patterns: tuple[Annotated[str, AfterValidator(_is_pattern)], ...] = ()
+    key: Key | None = None
+    old_keys: tuple[Key, ...] = ()
+    forget_tool: bool = False
+
+    @model_validator(mode="after")
+    def _has_a_current_key(self) -> Self:
+        if self.old_keys and not self.key:
+            raise ValueError("`old_keys` needs `key`")
+        return self
+
+    @property
+    def keys(self) -> list[str]:
+        """The key that is written with, then those that are only read."""
+        return [key.get_secret_value() for key in (self.key, *self.old_keys) if key]
+
+
 class Config(Section):
     llm: LLMConfig | None = LLMConfig()
     system_prompt: str | None = "You are a helpful assistant."
@@ -217,6 +258,7 @@ class Config(Section):
     summaries: SummariesConfig = SummariesConfig()
     facts: FactsConfig = FactsConfig()
     documents: DocumentsConfig = DocumentsConfig()
+    privacy: PrivacyConfig = PrivacyConfig()
     server: ServerConfig = ServerConfig()
 
     def with_changes(self, **sections: dict[str, Any]) -> Self:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, tzinfo
 from typing import NamedTuple
 
+from llamamem.privacy.masking import without_secrets
 from llamamem.records.message import Message, Role, arguments_text
 from llamamem.records.tokens import count_tokens, first_tokens
 
@@ -39,7 +40,10 @@ def read_messages(messages: Sequence[Message], first_position: int, zone: tzinfo
     found = []
     for position, message in enumerate(messages, first_position):
         text = message.remembered_text.strip()
-        calls = tuple((call["tool_name"], arguments_text(call)) for call in message.tool_calls)
+        calls = tuple(
+            (call["tool_name"], without_secrets(arguments_text(call)))
+            for call in message.tool_calls
+        )
         if message.distill and message.role != "system" and (text or calls):
             name, time = (message.name or "")[:_NAME_CHARS], _local(message.timestamp, zone)
             found.append(Said(message.id, position, message.role, name, time, text, calls))
@@ -48,6 +52,7 @@ def read_messages(messages: Sequence[Message], first_position: int, zone: tzinfo
 
 def quoted(text: str) -> str:
     """One JSON string on one line. Local servers would read `<|…|>` as a change of speaker."""
+    text = without_secrets(text)  # Facts that were added by hand, and old summaries, may hold some.
     return json.dumps(" ".join(text.split()).replace("<|", "< |"), ensure_ascii=False)
 
 

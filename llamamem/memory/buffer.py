@@ -136,7 +136,7 @@ class SessionMemory(ChatMemoryBuffer):
         in_agent = workflow_run_id() is not None
         progress = (turns.current() if in_agent else turns.own()) or Progress()
         open_turn = progress.turn if progress.is_open or in_agent else None
-        turn = _unfinished(tail, open_turn.question) if open_turn else ()
+        turn = open_turn.as_said(_unfinished(tail, open_turn.question)) if open_turn else ()
         query = (given.content if isinstance(given, ChatMessage) else given) or None
         if query and (newest := turn or _unfinished(tail)) and newest[0].text == query:
             query = None

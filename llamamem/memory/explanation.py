@@ -10,6 +10,7 @@ from llama_index.core.schema import NodeWithScore
 from llamamem.errors import InputError
 from llamamem.memory.documents import as_node, stored_documents
 from llamamem.memory.prompt import Prompt
+from llamamem.privacy.masking import without_secrets
 from llamamem.records.derived import Summary
 from llamamem.records.message import Message, split_turns, total_tokens
 from llamamem.records.prompt import Hit, Kind, Pointer, PromptRecord, Recalled
@@ -147,7 +148,7 @@ def _sources(log: SessionLog, shared_user_id: str | None) -> Iterator[Hit]:
             continue
         recaps = [batch.recap for batch in records if batch.recap] if kind is FACTS else []
         for it in records if kind is SUMMARIES else recaps:
-            yield Hit(it.text, 0, "summary", it.timestamp, session_id, "", it.id)
+            yield Hit(without_secrets(it.text), 0, "summary", it.timestamp, session_id, "", it.id)
         if kind is not SUMMARIES:
             facts = (
                 [fact for batch in records for fact in batch.facts]
@@ -155,7 +156,8 @@ def _sources(log: SessionLog, shared_user_id: str | None) -> Iterator[Hit]:
                 else [edit.added for edit in records if edit.added]
             )
             yield from (
-                Hit(f.statement, 0, "fact", f.timestamp, session_id, "", f.id) for f in facts
+                Hit(without_secrets(f.statement), 0, "fact", f.timestamp, session_id, "", f.id)
+                for f in facts
             )
 
 

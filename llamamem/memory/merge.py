@@ -28,7 +28,8 @@ def store_history(
 
     def attempt() -> None:
         stored = log.read()
-        log.set_history(stored, merge(stored.history, own, may_replace) if given else [], fence)
+        said = log.repository.redactor.like(stored.messages, own)
+        log.set_history(stored, merge(stored.history, said, may_replace) if given else [], fence)
 
     until_committed(attempt)
 

@@ -144,7 +144,8 @@ class StockTurns:
         if earlier and (earlier.mark == fence.mark or before.read_query == question.text):
             fence, earlier = earlier, None
         last = tail.history[-1] if tail.messages else None
-        is_repeat = last and last.role == "user" and last.blocks == question.blocks
+        masked = self._log.repository.redactor.message
+        is_repeat = last and last.role == "user" and last.blocks == masked(question).blocks
         # The model call failed, and the caller is trying again.
         is_retry = is_repeat and (before.was_asked or before is not self.own())
         stored = tail.history[-1:] if is_retry else ()

@@ -61,7 +61,7 @@ class ForgetPlan:
         """Make the changes, or raise `Conflict` if the user's data has changed meanwhile."""
         if self._changes:
             self._repository.erase_parts(
-                self._owner, self._changes.values(), self._heads, self._journal
+                self._owner, list(self._changes.values()), self._heads, self._journal
             )
 
     def matches(self, relevance: dict[str, float]) -> tuple[Hit, ...]:
@@ -137,7 +137,9 @@ class ForgetPlan:
                 for it in old
                 if it.id in self._gone or (it.id in self._asking and not it.tool_calls)
             }
-            for change in derived_changes(self._repository, self._owner, name, Removal(keep, gone)):
+            for change in derived_changes(
+                self._repository, self._owner, name, Removal(keep, gone, self._asking)
+            ):
                 self._add(change)
             lost = [it for it in summaries if it.stop > keep and it.text]
             self.counts["sessions"] += bool(removed)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from llamamem.privacy.masking import without_secrets
 from llamamem.records.derived import Fact, Summary
 from llamamem.records.message import MESSAGE_TOKENS, Message
 from llamamem.records.prompt import Hit, Kind
@@ -99,9 +100,9 @@ def message_passages(
 def summary_passages(summaries: Iterable[Summary], session_id: str) -> list[Passage]:
     """One passage for each summary that has text."""
     return [
-        Passage("summary", session_id, s.id, s.start, s.timestamp, s.text, _estimate(s.text))
+        Passage("summary", session_id, s.id, s.start, s.timestamp, text, _estimate(text))
         for s in summaries
-        if s.text
+        if (text := without_secrets(s.text))
     ]
 
 
@@ -109,7 +110,9 @@ def fact_passages(facts: Iterable[Fact], outdated: Iterable[Fact] = ()) -> list[
     """One passage for each current fact among `facts`. `outdated` is from `outdated_statements`."""
     replaced: dict[str | None, list[Replaced]] = {}
     for fact in outdated:
-        old = Replaced(fact.statement, fact.quote, fact.message_id)
+        old = Replaced(
+            without_secrets(fact.statement), without_secrets(fact.quote), fact.message_id
+        )
         replaced.setdefault(fact.superseded_by, []).append(old)
     return [
         Passage(
@@ -118,7 +121,7 @@ def fact_passages(facts: Iterable[Fact], outdated: Iterable[Fact] = ()) -> list[
             fact.id,
             -1 if fact.position is None else fact.position,
             fact.timestamp,
-            fact.statement,
+            without_secrets(fact.statement),
             _estimate(fact.statement),
             standing=fact.standing,
             replaces=tuple(replaced.get(fact.id, ())),

@@ -9,6 +9,7 @@ import numpy as np
 
 from llamamem.config.schema import RecallConfig
 from llamamem.errors import RecallError, StoreError
+from llamamem.privacy.masking import without_secrets
 from llamamem.recall.embedding import Embedder, TimedCalls, Vectors
 from llamamem.recall.history import History
 from llamamem.recall.index.interface import Index, IndexQuery, Scored
@@ -160,7 +161,7 @@ class Reader:
 
 
 def _as_query(text: str) -> str:
-    return "" if text.isspace() else storable_text(text[:MAX_QUERY_CHARS])
+    return "" if text.isspace() else storable_text(without_secrets(text)[:MAX_QUERY_CHARS])
 
 
 def _row_filter(first_rows: np.ndarray, mask: Mask) -> tuple[list[int] | None, list[int]]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from llama_index.core.schema import NodeWithScore, TextNode
 
 from llamamem.errors import RecallError
+from llamamem.privacy.masking import without_secrets
 from llamamem.recall.ranking.search import Rerank
 from llamamem.records.prompt import Hit
 
@@ -20,9 +21,10 @@ def reranker(postprocessors: Sequence[BaseNodePostprocessor]) -> Rerank | None:
     def rerank(question: str, hits: list[Hit]) -> list[Hit]:
         by_id = {f"{hit.source_id}:{hit.start}:{rank}": hit for rank, hit in enumerate(hits)}
         nodes = [_node(node_id, hit) for node_id, hit in by_id.items()]
+        query = without_secrets(question)
         for postprocessor in postprocessors:
             try:
-                nodes = nodes and list(postprocessor.postprocess_nodes(nodes, query_str=question))
+                nodes = nodes and list(postprocessor.postprocess_nodes(nodes, query_str=query))
             except Exception as error:  # Its message may quote the text.
                 name, cause = type(postprocessor).__name__, type(error).__name__
                 raise RecallError(f"the postprocessor {name} failed: {cause}") from None

@@ -199,6 +199,10 @@ class Recall:
         self._check_enabled()
         return self._backlog.redo(scope, progress)
 
+    def clear_index(self) -> None:
+        """Drop every user's points. The index fills again from the store, with no embedding."""
+        self._index.clear()
+
     def close(self) -> None:
         """Stop promptly. What has no vector yet is embedded by whoever next needs it."""
         self._backlog.close()

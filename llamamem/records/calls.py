@@ -35,6 +35,11 @@ class StoredCall(NamedTuple):
         """Whether its tool was marked so when the call was made."""
         return self.number in self.step.waiting
 
+    @property
+    def is_masked(self) -> bool:
+        """Whether storing hid some of its arguments, so that it cannot be run from the store."""
+        return self.number in self.step.masked
+
     def result(self, blocks: list[Block], **fields: Any) -> Message:
         """A message that answers the call. `fields` are further fields of `Message`."""
         extras = {"tool_call_id": self.block["tool_call_id"], "name": self.name}

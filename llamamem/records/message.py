@@ -61,7 +61,7 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, gc=
     @property
     def text_with_files(self) -> str:
         """`text`, then any text files of the user's."""
-        files = map(_attached_text, self.blocks) if self.role == "user" else ()
+        files = map(attached_text, self.blocks) if self.role == "user" else ()
         return "\n".join(filter(None, [self.text, *files]))
 
     @property
@@ -88,7 +88,8 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, gc=
         return self.offset + self.tokens
 
 
-def _attached_text(block: Block) -> str:
+def attached_text(block: Block) -> str:
+    """The text of an attached text file. Empty for any other block."""
     if block["block_type"] != "document":
         return ""
     kind = block.get("document_mimetype") or guess_file_type(block.get("title") or "")[0] or ""

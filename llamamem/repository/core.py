@@ -2,10 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from llamamem.errors import LlamaMemError
+from llamamem.privacy.redaction import Redactor
 from llamamem.repository.fence import Fence, announce_erasure, current_fence
 from llamamem.repository.lists import (
     DETAILS,
@@ -55,8 +56,10 @@ def last_activity(heads: Heads) -> dict[str, float]:
 class Repository:
     """Every owner's lists. Each user also has a journal, which names the lists as they change."""
 
-    def __init__(self, store: Lists, ttl: float | None = None) -> None:
-        self._store, self.ttl = store, ttl
+    def __init__(
+        self, store: Lists, ttl: float | None = None, redactor: Redactor | None = None
+    ) -> None:
+        self._store, self.ttl, self.redactor = store, ttl, redactor or Redactor()
         self.is_closed = False
         self._listeners: list[Callable[[Written], None]] = []
         self._next_expiry: Cache[str, float] = Cache(CACHED_OWNERS)
@@ -112,9 +115,9 @@ class Repository:
         """
         self._prepare(owner)
         asked, changes = len(changes), (*changes, *stale_note_vectors(changes))
-        writes = list(map(_as_write, changes))
         if owner.startswith(BOOKKEEPING):
-            return self._store.commit(owner, writes)
+            return self._store.commit(owner, list(map(_as_write, changes)))
+        writes = [_as_write(self._redacted(change)) for change in changes]
         self.pending_work.origin()
         changed = [it.list_id for it in changes if it.records or it.keep is not None]
         now = time.time()
@@ -164,14 +167,16 @@ class Repository:
         return self._remove(owner, choose, always=True)
 
     def erase_parts(
-        self, owner: str, changes: Iterable[Change], heads: Heads, journal: Version
+        self, owner: str, changes: Sequence[Change], heads: Heads, journal: Version
     ) -> None:
         """Cut lists in one commit, behind the fence of an erasure. That is no activity of theirs.
 
         `heads` and `journal` are as the caller found them. Any commit since raises `Conflict`.
         """
         self._prepare(owner)
-        cuts = {it.list_id: it for it in changes}
+        cuts = {
+            it.list_id: it for it in (*changes, *stale_note_vectors(changes)) if it.list_id in heads
+        }
         writes = [
             Write(it.name, it.kind.encode(records), keep, expect, heads[it].written)
             for it, records, keep, expect in cuts.values()
@@ -219,7 +224,7 @@ class Repository:
 
     def secret(self, owner: str) -> bytes | None:
         """A key for what is kept of this owner outside the store. None without encryption."""
-        return None
+        return self._store.secret(owner)
 
     def scrub(self) -> None:
         """Clear what is left of removed records from the store's own files, where it can."""
@@ -244,6 +249,12 @@ class Repository:
         self._check_open()
         if self.ttl is not None and not owner.startswith(BOOKKEEPING):
             self.expire(owner)
+
+    def _redacted(self, change: Change) -> Change:
+        # Masking changes a message's tokens, so messages are masked before they are placed.
+        if not self.redactor or change.list_id.kind is MESSAGES:
+            return change
+        return change._replace(records=self.redactor.records(change.records))
 
     def _heads(self, owner: str) -> Heads:
         return {parse_list_name(name): head for name, head in self._store.lists(owner).items()}

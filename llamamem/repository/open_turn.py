@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from llamamem.errors import ErasedError
-from llamamem.records.message import Message
+from llamamem.records.message import Message, with_blocks
 from llamamem.records.turns import last_question_id
 from llamamem.repository.fence import Fence
 from llamamem.repository.lists import Change
@@ -31,8 +31,10 @@ class OpenTurn:
     ) -> None:
         """`stored` is what the session held of the turn at `before`, or later."""
         self.log, self.before, self.fence = log, before, fence
-        self.question = stored[0] if stored else question
-        self._stored, self._version = list(stored), before.version
+        # With `privacy.redact`, only this object has the turn's messages as they were said.
+        self._asked, self._unmasked = question, dict[str, Message]()
+        self._stored, self._version = self.as_said(stored), before.version
+        self.question = self._stored[0] if stored else question
         self._lock = threading.Lock()
         # Whether it stays before turns that were asked later, even if it ends after them.
         self._keeps_place = False
@@ -42,11 +44,22 @@ class OpenTurn:
         """The turn so far, stored or not."""
         return self._stored or [self.question]
 
+    def as_said(self, stored: Sequence[Message]) -> list[Message]:
+        """Stored messages of this turn, with the values that storing masked, where it has them."""
+        redactor, messages = self.log.repository.redactor, list(stored)
+        for at, message in enumerate(stored if redactor else ()):
+            said = self._asked if message.role == "user" else self._unmasked.get(message.id)
+            is_masked = said and said.blocks != message.blocks
+            if said and is_masked and redactor.message(said).blocks == message.blocks:
+                real = replace(message, masked=(), additional_kwargs=said.additional_kwargs)
+                messages[at] = with_blocks(real, said.blocks)
+        return messages
+
     def reload(self) -> None:
         """Take in what others have stored of the turn."""
         with self._lock:
             tail = self.log.tail()
-            stored = self._read_again(tail)
+            stored = self.as_said(self._read_again(tail))
             self._check_not_removed(stored)
             self.before, self._stored, self._version = tail, stored, tail.version
             self.question = stored[0] if stored else self.question
@@ -67,7 +80,9 @@ class OpenTurn:
     def _commit(
         self, tail: Tail, new: Sequence[Message], also: Sequence[Change], is_exclusive: bool
     ) -> None:
-        stored = self._stored if tail.version == self._version else self._read_again(tail)
+        self._unmasked |= {message.id: message for message in new}
+        is_current = tail.version == self._version
+        stored = self._stored if is_current else self.as_said(self._read_again(tail))
         self._check_not_removed(stored)
         if stored and new and new[-1].id in _ids(stored):  # Only the store's answer was lost.
             self._stored = stored

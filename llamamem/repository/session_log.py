@@ -164,7 +164,7 @@ class SessionLog:
         if any(message.role == "user" for message in messages):
             refusals, guard = self.refusals(tail)
             messages, also = [*refusals, *messages], (*also, *guard)
-        placed = place(messages, tail.end_offset)
+        placed = place(self.repository.redactor.records(messages), tail.end_offset)
         change = Change(self._messages, placed, expect=tail.version)
         version, *_ = self.repository.commit(self.owner, change, *also, fence=fence)
         longer = Tail(version, [*tail.messages, *placed])
@@ -193,6 +193,7 @@ class SessionLog:
     def rewriting(self, old: Tail, new: Sequence[Message]) -> list[Change]:
         """The changes that `rewrite` commits."""
         same = shared_start(old.messages, new)
+        new = [*new[:same], *self.repository.redactor.records(new[same:])]
         offset = old.messages[same].offset if same < len(old.messages) else old.end_offset
         gone = {message.id for message in old.messages} - {message.id for message in new}
         staying = {message.id: message.remembered_text for message in new[same:]}

@@ -7,6 +7,7 @@ from llama_index.core.storage.chat_store.base import BaseChatStore
 from pydantic import PrivateAttr
 
 from llamamem.privacy.audit import AuditLog
+from llamamem.privacy.encryption import CheckedLists
 from llamamem.records.convert import to_history, to_message
 from llamamem.repository.core import Repository
 from llamamem.repository.lists import MESSAGES
@@ -49,7 +50,7 @@ class Store(BaseChatStore, Lists):
     @property
     def sessions(self) -> SessionLogs:
         """What the chat methods below read and write through."""
-        return self._logs or SessionLogs(Repository(self))
+        return self._logs or SessionLogs(Repository(CheckedLists(self)))
 
     def key(self, user_id: str, session_id: str = "default") -> str:
         """The key of a session, for the methods below."""

@@ -93,6 +93,10 @@ class Lists(ABC):
     def users(self) -> list[str]:
         """Everyone who has a list."""
 
+    def secret(self, user: str) -> bytes | None:
+        """A key for what is kept of this user elsewhere. Only llamamem's encryption gives one."""
+        return None
+
     def scrub(self) -> None:  # noqa: B027
         """Remove what is left of deleted items from the store's own files, where it can."""
 

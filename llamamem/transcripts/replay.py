@@ -117,7 +117,7 @@ def _add_facts(
     known, edits = {fact.text for fact in engine.facts(user_id, history=True)}, []
     before = len(known)
     for fact in facts:
-        text = " ".join(storable_text(fact.text).split())
+        text = engine.repository.redactor.value(" ".join(storable_text(fact.text).split()))
         if not 0 < len(text) <= MAX_FACT_CHARS:
             report.problem(fact.place, f"a fact has 1 to {MAX_FACT_CHARS} characters")
         elif text not in known:

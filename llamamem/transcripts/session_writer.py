@@ -48,6 +48,13 @@ class SessionWriter:
 
     def write(self, batch: Sequence[Conversation]) -> list[Placement]:
         """Store conversations of one user, in one commit."""
+        if redactor := self._logs.repository.redactor:  # They are compared with masked sessions.
+            batch = [
+                it._replace(
+                    entries=[e._replace(message=redactor.message(e.message)) for e in it.entries]
+                )
+                for it in batch
+            ]
         owner, attempts = owner_of(batch[0].user_id, self._scope), count()
         if len(batch) >= LARGE_BATCH and not self._logs.repository.changes(owner, None)[0].length:
             self._new_owners.add(owner)

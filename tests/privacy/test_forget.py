@@ -180,3 +180,21 @@ def _walk(messages):
 def test_a_bad_request_is_refused(memory_engine, arguments):
     with pytest.raises(InputError):
         memory_engine.forget("dana", **arguments)
+
+
+def test_the_agents_tool_waits_and_leaves_no_trace_of_the_request(open_on_store, scripted_llm):
+    engine = open_on_store({"privacy": {"forget_tool": True}})
+    engine.add([user(SECRET)], "erin")
+    session = engine.session("dana")
+    session.chat("My car is a Volvo")
+    session.chat(SECRET)
+    scripted_llm.say(call("forget_memory", about="sarcoidosis"), "It is forgotten")
+    (waiting,) = session.chat("Please forget my sarcoidosis").pending
+    assert SECRET in said(engine, "dana")
+
+    assert session.chat([waiting.approve(actor="ann")]).response == "It is forgotten"
+    assert "sarcoidosis" not in scripted_llm.prompts[-1].text + json.dumps(engine.export("dana"))
+    assert "Volvo" in scripted_llm.prompts[-1].text and said(engine, "erin") == [SECRET]
+    assert [it.action for it in engine.audit("dana")] == ["approve", "forget", "export"]
+    assert_valid_for_openai(session.chat_history)
+    assert session.chat("Thanks").response
