@@ -108,8 +108,9 @@ def test_a_record_cannot_be_swapped_in(make_memory_engine, source):
     engine = make_memory_engine(keyed(FIRST, **WINDOW_ONLY), store=store)
     for ids in [("dana", "a"), ("dana", "b"), ("erin", "a")]:
         before = dump(store)
-        engine.add([user("Hello")], *ids)
-        places += [it for it in dump(store).keys() - before.keys() if it[1] != "journal"]
+        engine.add([user("Hello " * 100)], *ids)
+        new = dump(store)
+        places.append(max(new.keys() - before.keys(), key=lambda it: len(new[it][0])))
     (own,), (session,), (other,) = (dump(store)[place] for place in places)
     flipped = own[:-1] + bytes([own[-1] ^ 1])
     item = {"another user": other, "another session": session}.get(source, flipped)
