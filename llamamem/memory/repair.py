@@ -25,7 +25,7 @@ from llamamem.records.message import (
 )
 
 CUT_NOTE = " [cut off]"
-NO_RESULT = "[No result was recorded. The outcome is unknown: this call may or may not have run.]"
+NO_RESULT = "[outcome unknown: no result was recorded, so this call may or may not have run]"
 EMPTY_QUESTION = "[no text]"
 OUR_CALL_PREFIX = "mem_"
 # How far past its own results a call looks for a late one.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from llamamem.memory.repair import is_filler
 from llamamem.models.attachments import attachment_mark
 from llamamem.records.message import (
     MESSAGE_TOKENS,
@@ -16,6 +17,8 @@ from llamamem.records.message import (
 from llamamem.records.tokens import count_tokens, first_tokens
 
 SHORTENED_NOTE = " [… shortened]"
+# A question or a reply keeps enough of its start to be recognised.
+FEWEST_SPOKEN_TOKENS = 12
 
 
 def shorten_text(text: str, limit: int) -> str:
@@ -41,11 +44,18 @@ def shorten_turn(turn: Sequence[Message], limit: int, roles: Sequence[str]) -> l
             if excess <= 0 or cap == 0:
                 break
             cap = max(0, cap - max(1, excess // len(kept)))
-        steps = [i for i, message in enumerate(kept) if message.role == "assistant"]
-        if excess <= 0 or len(steps) < 2 or "assistant" not in roles:
+        steps = _older_steps(kept)
+        if excess <= 0 or not steps or "assistant" not in roles:
             return capped
-        del kept[steps[0] : steps[max(1, len(steps) // 4)]]
+        dropped = {index for step in steps[: max(1, len(steps) // 4)] for index in step}
+        kept = [message for index, message in enumerate(kept) if index not in dropped]
     return kept
+
+
+def _older_steps(turn: Sequence[Message]) -> list[range]:
+    """Where each call and its results are, but for the model's newest message."""
+    starts = [index for index, message in enumerate(turn) if message.role == "assistant"][:-1]
+    return [range(i, i + 1 + len(turn[i].tool_calls)) for i in starts if turn[i].tool_calls]
 
 
 def _largest_cap(turn: Sequence[Message], limit: int, roles: Sequence[str]) -> int:
@@ -65,7 +75,9 @@ def _size(block: Block, message: Message) -> int:
 
 
 def _cap(message: Message, cap: int) -> Message:
-    if message.tokens - MESSAGE_TOKENS <= cap:
+    if message.role != "tool" and not message.tool_calls:
+        cap = max(cap, FEWEST_SPOKEN_TOKENS)
+    if message.tokens - MESSAGE_TOKENS <= cap or is_filler(message):
         return message
     blocks = [b if _size(b, message) <= cap else _cap_block(b, cap) for b in message.blocks]
     capped = with_blocks(message, [block for block in blocks if block])

@@ -32,7 +32,7 @@ class ChatEndpoint:
         self._counts_streams = True
         # OpenAI's small models take tools on this API only if they are told not to reason.
         self._never_reasons = self.is_openai and "-luna" in model
-        self._reasons_with_tools = True
+        self._reasons_with_tools = self._takes_temperature = True
 
     def body(self, messages: Sequence[ChatMessage], parameters: Json, stream: bool) -> Json:
         """The request for `messages`. Parameters that are None are left out."""
@@ -41,6 +41,8 @@ class ChatEndpoint:
             body.setdefault(self._cap_name, body.pop("max_tokens"))
         if self._never_reasons or (body.get("tools") and not self._reasons_with_tools):
             body.setdefault("reasoning_effort", "none")
+        if not self._takes_temperature:
+            body.pop("temperature", None)
         if stream and self._counts_streams:
             body["stream_options"] = {"include_usage": True}
         return body | {"stream": stream, "messages": self._messages(alternating(messages))}
@@ -53,6 +55,8 @@ class ChatEndpoint:
             self._cap_name = "max_completion_tokens"
         elif "reasoning_effort to 'none'" in refusal:
             self._reasons_with_tools = False
+        elif re.search(r"Unsupported (value|parameter): \W*temperature", refusal):
+            self._takes_temperature = False  # LlamaIndex's classes always send one.
 
     def _messages(self, messages: Sequence[ChatMessage]) -> list[Json]:
         sent = [self._message(message) for message in messages]

@@ -25,8 +25,10 @@ def shared_http_client(library: str) -> Any:
 
 
 def on_shared_connections(client: Any, library: str) -> Any:
-    """A copy of an API client. One whose HTTP client the caller chose is returned as it is."""
-    if type(client._client).__name__ != "AsyncHttpxClientWrapper":
+    """A copy of an API client. It is returned as it is if the caller chose its HTTP client, or if
+    its URL holds a password, which aiohttp refuses beside the client's own header.
+    """
+    if type(client._client).__name__ != "AsyncHttpxClientWrapper" or client.base_url.userinfo:
         return client
     return client.copy(http_client=shared_http_client(library), timeout=timeout_of(client.timeout))
 

@@ -1,11 +1,12 @@
 """LlamaIndex's OpenAI model, mended so that it works with any compatible server and model name."""
 
+import base64
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
 from functools import cache, lru_cache
 from typing import Any, Self
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 import openai
 from llama_index.core.base.llms.types import (
@@ -46,6 +47,23 @@ class MendedOpenAI(OpenAI):
         """The server and model that this object calls."""
         url = self._get_aclient().base_url
         return _endpoint(url.host, url.port, self.model)
+
+    @property
+    def metadata(self) -> LLMMetadata:
+        """As LlamaIndex's, but also for a model that it does not list."""
+        try:
+            return super().metadata
+        except ValueError:
+            return self._chat_metadata(calls_functions=True)
+
+    def _chat_metadata(self, calls_functions: bool) -> LLMMetadata:
+        return LLMMetadata(
+            context_window=ALL_AVAILABLE_MODELS.get(self.model, UNKNOWN_CONTEXT_WINDOW),
+            num_output=self.max_tokens or -1,
+            is_chat_model=True,
+            is_function_calling_model=calls_functions,
+            model_name=self.model,
+        )
 
     async def _achat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> ChatResponse:
         on_delta, reader = STREAM_TO.get(), CompletionReader(self.endpoint.origin)
@@ -129,12 +147,16 @@ class OpenAIChat(MendedOpenAI):
         llm.model, llm.additional_kwargs, llm._config = config.model, dict(config.options), config
         url = urlsplit(base_url)
         llm._connection = {
-            "base_url": url._replace(query="").geturl(),
+            "base_url": url._replace(netloc=url.netloc.rpartition("@")[2], query="").geturl(),
             "default_query": dict(parse_qsl(url.query, keep_blank_values=True)),
             "api_key": api_key or "none",
             "timeout": timeout_of(config.timeout),
             "max_retries": config.max_retries,
         }
+        if url.username:  # aiohttp refuses a password in the URL beside the client's own header.
+            login = f"{unquote(url.username)}:{unquote(url.password or '')}".encode()
+            basic = f"Basic {base64.b64encode(login).decode()}"
+            llm._connection["default_headers"] = {"Authorization": basic}
         llm._get_aclient().chat.completions  # noqa: B018  It imports much, so not on a loop.
         restart_after_fork(llm)
         return llm
@@ -145,14 +167,8 @@ class OpenAIChat(MendedOpenAI):
 
     @property
     def metadata(self) -> LLMMetadata:
-        """As LlamaIndex's, but for any model name."""
-        return LLMMetadata(
-            context_window=ALL_AVAILABLE_MODELS.get(self.model, UNKNOWN_CONTEXT_WINDOW),
-            num_output=self.max_tokens or -1,
-            is_chat_model=True,
-            is_function_calling_model=self._config.function_calling,
-            model_name=self.model,
-        )
+        """A chat model, whatever LlamaIndex makes of its name."""
+        return self._chat_metadata(self._config.function_calling)
 
     def _get_credential_kwargs(self, is_async: bool = False) -> dict[str, Any]:
         return {

@@ -71,16 +71,16 @@ class ChatCompletions(Provider):
     def __init__(self, llm: Any, min_output_tokens: int) -> None:
         from llamamem.models.openai_chat import MendedOpenAI, mended
 
-        super().__init__(llm, min_output_tokens)
         is_mended = isinstance(llm, MendedOpenAI)
         self.sync_only = not is_mended and _has_only_sync_client(llm)
-        self.streams_in_achat = is_mended or not (self.sync_only or has_own_chat(type(llm)))
-        self.streams_in_achat &= llm.metadata.is_chat_model
-        if self.streams_in_achat:
+        self.llm = llm
+        if is_mended or not (self.sync_only or has_own_chat(type(llm))):
             llm._get_aclient()  # The copy then shares it.
             if min_output_tokens or not is_mended:
                 self._use_copy("max_tokens", min_output_tokens)
                 object.__setattr__(self.llm, "__class__", mended(cast("Any", type(llm))))
+            self.streams_in_achat = self.llm.metadata.is_chat_model
+        super().__init__(self.llm, min_output_tokens)
 
     def schema_options(self, schema: Schema, has_tools: bool) -> Options:
         """Other servers apply the schema to every token, so that no tool could be called."""

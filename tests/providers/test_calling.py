@@ -5,6 +5,7 @@ import threading
 
 import httpx2
 import pytest
+from aiohttp import web
 from llama_index.core.llms import (
     ChatMessage,
     ChatResponse,
@@ -20,7 +21,7 @@ from llamamem.config.schema import LLMConfig
 from llamamem.models import Model, TokenUsage
 from llamamem.models.building import build_model
 from llamamem.testing import Billed, HttpError, ScriptedLLM, ScriptedServer
-from tests.helpers import WAYS
+from tests.helpers import WAYS, run_python
 from tests.providers import stand_ins
 from tests.providers.kit import ask, model_for, weather
 from tests.providers.stand_ins import Reply
@@ -189,3 +190,44 @@ def test_a_class_gets_the_documented_time_out_and_retries():
     with stand_ins.Anthropic() as server:
         llm = build_model(LLMConfig.model_validate(server.llm)).llm
     assert (llm.timeout, llm.max_retries, llm.max_tokens) == (60, 2, 4096)
+
+
+FORKING = """
+import os, sys, warnings
+from llamamem import create_engine
+
+warnings.simplefilter("ignore", DeprecationWarning)  # About forking beside threads.
+off = {name: {"enabled": False} for name in ("recall", "summaries", "facts")}
+engine = create_engine({**off, "store": {"type": "simple"}, "llm": {"base_url": sys.argv[1]}})
+engine.session("ann").chat("Before")
+child = os.fork()
+if child:
+    os.waitpid(child, 0)
+print(engine.session("ann").chat("After").response)
+"""
+
+
+def test_a_forked_child_and_its_parent_both_go_on_and_end_quietly(server):
+    server.say("One", "Two", "Three")
+    run = run_python("-c", FORKING, server.url)
+    assert (run.stdout.split(), run.stderr) == (["Two", "Three"], "")
+
+
+def test_a_stock_stream_that_is_dropped_closes_its_request():
+    closed = threading.Event()
+
+    class Endless(stand_ins.OpenAIChat):
+        async def respond(self, request):
+            response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+            await response.prepare(request)
+            try:
+                await response.write(b'data: {"choices": [{"delta": {"content": "a"}}]}\n\n')
+                await asyncio.Event().wait()
+            finally:
+                closed.set()
+
+    with Endless() as endless:
+        stream = model_for(endless).llm.stream_chat(HI)
+        assert next(stream).delta == "a"
+        stream.close()
+        assert closed.wait(30)

@@ -20,7 +20,7 @@ from tests.helpers import ROOT, WAYS
 from tests.providers import stand_ins
 from tests.providers.kit import ask, model_for, weather
 from tests.providers.stand_ins import Reply
-from tests.providers.stand_ins.base import sse
+from tests.providers.stand_ins.base import need, sse
 
 TOOLS = [FunctionTool.from_defaults(weather)]
 SCHEMA = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -154,6 +154,23 @@ def test_parameters_take_the_form_that_openai_wants(name):
         assert all("max_tokens" not in it for it in server.requests if name.startswith("gpt"))
         assert server.requests[-1]["max_completion_tokens"] == 50
         assert len(server.refusals) == 1  # It is refused once, and then knows.
+
+
+def test_the_callers_own_model_may_have_a_name_that_llamaindex_does_not_list():
+    with stand_ins.OpenAIChat() as server:
+        llm = OpenAI("gpt-6.2-sol", max_tokens=50, api_base=server.url, api_key="dummy-key")
+        assert ask(Model.of(llm), tools=TOOLS).message.text == "OK."
+        assert server.requests[-1]["max_completion_tokens"] == 50
+
+
+def test_a_password_in_the_url_is_sent_as_basic_auth():
+    class Guarded(stand_ins.OpenAIChat):
+        def check(self, body, request):
+            need(request.headers["Authorization"] == "Basic YW5uOmh1bnRAcjI=", "who are you?")
+
+    with Guarded() as server:
+        url = server.url.replace("//", "//ann:hunt%40r2@")
+        assert ask(model_for(server, base_url=url)).message.text == "OK."
 
 
 def test_only_a_refusal_turns_a_schema_off():

@@ -101,7 +101,7 @@ def test_an_untidy_history(provider, open_engine):
     engine.add([*greeting, *asked, *steps, result("c", ""), user("Last")], "ann")
     assert engine.session("ann").chat("Well?").response == "OK."
     assert all(text in provider.last for text in ("Welcome", "can I help", "One", "Two", "Last"))
-    assert "outcome is unknown" in provider.last
+    assert "outcome unknown" in provider.last
     assert not provider.refusals
 
 

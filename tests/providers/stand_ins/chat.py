@@ -69,6 +69,8 @@ class OpenAIChat(StandIn):
             "max_tokens" not in body,
             "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.",
         )
+        if body["model"].endswith("-sol"):
+            need(body.get("temperature", 1) == 1, "Unsupported value: 'temperature'")
         if body.get("tools") and re.match(r"gpt-(6|5\.6)", body["model"]):
             need(
                 body.get("reasoning_effort") == "none",
