@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from datetime import tzinfo
 from functools import partial
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any, NamedTuple
 
 import msgspec
@@ -56,7 +56,7 @@ _CLAIM = object_schema(
 )
 
 BATCH_MESSAGES = 20
-MAX_CLAIMS = 20
+FEW_CLAIMS, MAX_CLAIMS = 5, 20
 MAX_USER_TOKENS = 2000
 MAX_ASSISTANT_TOKENS = 80
 MAX_TOOL_NAMES = 5
@@ -195,18 +195,16 @@ class Facts(Task[FactBatch]):
         return log, _Material(shown, recap.text if recap else "")
 
     def _question(self, material: _Material) -> Question:
-        lines, number, most_claims = [], 0, 1
+        lines, numbers = [], count(1)
         for said in material.shown:
             speaker = said.speaker
             if said.role == "user":
-                speaker = f"{(number := number + 1)}. {speaker}"
-                # Unless the schema stops it, a small model may list one fact over and over.
-                most_claims += 1 + len(_CLAUSE_BREAK.findall(said.text[:-1])) + len(said.text) // 60
+                speaker = f"{next(numbers)}. {speaker}"
             elif said.calls:
                 speaker += f" (used {', '.join(quoted(name) for name, _ in said.calls)})"
             lines.append((said, f"{speaker}: {quoted(said.text)}"))
         fields = {
-            "facts": {"type": "array", "items": _CLAIM, "maxItems": min(most_claims, MAX_CLAIMS)}
+            "facts": {"type": "array", "items": _CLAIM, "maxItems": _most_claims(material.shown)}
         }
         if self._writes_recaps:
             fields |= {"summary": _TEXT, "open": _TEXT, "title": _TEXT}
@@ -247,6 +245,13 @@ def _shown(said: Sequence[Said], start: int) -> list[Said]:
         text = shorten(_answered(before.text, shown[0].text), MAX_ASSISTANT_TOKENS)
         return [before._replace(text=text, calls=()), *shown] if text else shown
     return shown
+
+
+def _most_claims(shown: Sequence[Said]) -> int:
+    """Unless the schema stops it, a small model lists a short batch's one fact over and over."""
+    texts = [said.text for said in shown if said.role == "user"]
+    most = 1 + sum(1 + len(_CLAUSE_BREAK.findall(it[:-1])) + len(it) // 60 for it in texts)
+    return most if most <= FEW_CLAIMS else MAX_CLAIMS
 
 
 def _answered(prompt: str, answer: str) -> str:

@@ -78,7 +78,7 @@ class Fact(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     @property
     def statement(self) -> str:
         """The text, led by a name if it does not say whose fact it is."""
-        person = self.speaker or self.subject
+        person = self.speaker or (self.subject if self.subject[:1].isupper() else "")
         return self.text if self.names(person) else f"{person}: {self.text}"
 
     def names(self, person: str) -> bool:
