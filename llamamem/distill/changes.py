@@ -4,6 +4,7 @@ Facts that replace one another share a topic, and the one said last is current. 
 stored as the new fact's topic, and is undone when that fact goes.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from heapq import nlargest
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 
 from llamamem.distill.asking import Asker, Question, object_schema
 from llamamem.distill.claims import ALLERGY
-from llamamem.distill.factbook import FactLog, family_of, own_topic
+from llamamem.distill.factbook import FactLog, family_of, keywords_of, own_topic
 from llamamem.distill.replies import BadReply, read_reply
 from llamamem.distill.task import Wanted
 from llamamem.distill.transcript import quoted
@@ -105,8 +106,19 @@ class ChangeFinder:
 
 
 def _question(earlier: Fact, later: Fact) -> Question:
-    pair = f"{quoted(earlier.statement)}, then {quoted(later.statement)}:"
-    return Question(_INSTRUCTIONS, pair, _SCHEMA)
+    # Words such as "also" and "these days" are welcome in the later one. The earlier one may be
+    # retired, so it must say nothing but its fact.
+    old, new = _wording(earlier, spare_words=0), _wording(later, spare_words=4)
+    if earlier.speaker != later.speaker:  # "I" would be two people.
+        old, new = earlier.statement, later.statement
+    return Question(_INSTRUCTIONS, f"{quoted(old)}, then {quoted(new)}:", _SCHEMA)
+
+
+def _wording(fact: Fact, spare_words: int) -> str:
+    """The user's own words, which a model judges best, unless they say much less or much more."""
+    said, stated = (keywords_of(re.sub(r"\d+", " ", it)) for it in (fact.quote, fact.text))
+    is_whole = 2 * len(said & stated) >= len(stated)
+    return fact.quote if is_whole and len(said - stated) <= spare_words else fact.statement
 
 
 def _read(old: Fact, new: Fact, reply: ModelReply) -> bool:

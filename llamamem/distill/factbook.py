@@ -56,7 +56,7 @@ class FactLog:
     def keywords(self, fact: Fact) -> frozenset[int]:
         """The words by which a fact is matched with others."""
         if fact.id not in self.keyword_cache:
-            self.keyword_cache[fact.id] = keyword_ids(fact.text) - keyword_ids("the user's said")
+            self.keyword_cache[fact.id] = keywords_of(fact.text)
         return self.keyword_cache[fact.id]
 
     def without(self, session_id: str, index: int) -> FactLog:
@@ -159,6 +159,11 @@ def checked_fact(text: object, what: str = "a fact") -> str:
     if len(text) > MAX_FACT_CHARS:
         raise InputError(f"{what} is longer than {MAX_FACT_CHARS} characters")
     return " ".join(storable_text(text).split())
+
+
+def keywords_of(text: str) -> frozenset[int]:
+    """The keywords of a fact, without those that nearly every fact has."""
+    return keyword_ids(text) - keyword_ids("the user's said")
 
 
 def marks(fact: Fact) -> set[str]:

@@ -21,8 +21,8 @@ _NUMBER = re.compile(
 )
 # Kept from the library: it would make "1.5 1000000" of "1.5 million".
 _SCALED = rf"\d ?(?:{'|'.join(_SCALES)})\b"
-# In a claim, an ordinal is mostly grammar: "for the third time".
-_ORDINAL = r"\b(?:first|second|third|[a-z]+th)\b"
+# These name no amount: "for the third time", "loved ones", "thousands".
+_NOT_AMOUNTS = rf"\b(?:first|second|third|[a-z]+th|(?:one|{'|'.join(_SCALES)})s)\b"
 _GROUPED = re.compile(r"(?<!\d)\d+(?:[ .-]\d+)+")  # 555-0142, 1 200, 8.5.2023
 _TOKEN = re.compile(r"[A-Za-z0-9]+(?:[-_.@][A-Za-z0-9]+)*")
 _IDENTIFIER = re.compile(r"@|[A-Za-z]\d|[A-Z]{2}[-_]\d|\b[A-Z][-_]\d|\d[A-JLN-Z]\b")
@@ -31,7 +31,7 @@ _NAMES_A_DATE = re.compile(rf"(?<!\d)(?:19|20)\d\d(?!\d)|\b(?:{'|'.join(m[:3] fo
 
 def with_digits(text: str, smallest: int = 0) -> str:
     """`text`, with its spelled English numbers from `smallest` up in digits."""
-    parts = re.split(f"({_SCALED}|{_ORDINAL})", text, flags=re.IGNORECASE)
+    parts = re.split(f"({_SCALED}|{_NOT_AMOUNTS})", text, flags=re.IGNORECASE)
     parts[::2] = [alpha2digit(part, "en", smallest) for part in parts[::2]]
     return "".join(parts)
 

@@ -36,14 +36,14 @@ class Reader:
 
     def __init__(self, lines, changes=()):
         self.lines = [line.split(" | ") for line in lines]
-        self.changes = [[line.split(" | ")[1] for line in pair] for pair in changes]
+        self.changes = [[line.split(" | ")[:2] for line in pair] for pair in changes]
         self.judged = []
 
     def __call__(self, prompt):
         material = prompt.messages[-1].content
         if pair := re.fullmatch(r'"(.*)", then "(.*)":', material):
             self.judged.append(pair.groups())
-            is_change = any(old in pair[1] and new in pair[2] for old, new in self.changes)
+            is_change = any(pair[1] in old and pair[2] in new for old, new in self.changes)
             return json.dumps({"answer": "yes" if is_change else "no"})
         found = [line for line in self.lines if line[0] in material]
         return claims(*[claim(*line, person="user", kind="other") for line in found])

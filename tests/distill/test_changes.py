@@ -7,6 +7,7 @@ import pytest
 
 from llamamem.distill.changes import ENOUGH_STANDING
 from llamamem.records.derived import Fact, FactBatch, FactEdit, outdated_statements, resolve_facts
+from llamamem.testing import ScriptedLLM
 from tests.distill.kit import Reader, claim, claims, texts, turn
 
 WARFARIN = "I take warfarin | The user takes warfarin. | medicine"
@@ -171,6 +172,39 @@ def test_the_items_of_a_list_are_not_held_against_each_other(engine_with):
     assert [(it.text, it.standing) for it in engine.facts("ann")] == [
         (fact(it), True) for it in lines
     ]
+
+
+@pytest.mark.parametrize(
+    ("lines", "shown"),
+    [
+        ((DENVER, PORTLAND), (said(DENVER), said(PORTLAND))),
+        (
+            (
+                "I rent a flat for $900 and a van | The user rents a flat for $900. | rent",
+                "It's $950 now | The user's flat rent is $950. | rent",
+            ),
+            ("The user rents a flat for $900.", "The user's flat rent is $950."),
+        ),
+    ],
+)
+def test_the_judge_sees_the_quote_only_if_it_says_just_the_fact(engine_with, lines, shown):
+    tell(engine_with(reader := Reader(lines)), *lines)
+    assert reader.judged == [shown]
+
+
+def test_a_fact_that_is_close_only_in_meaning_is_found_by_recall(make_memory_engine):
+    lines = [
+        "I am a vegan | The user is a vegan. | diet",
+        "I eat meat again | The user eats meat again. | food",
+    ]
+    engine = make_memory_engine(
+        llm=ScriptedLLM(background=Reader(lines, [lines])), embed_model=None
+    )
+    tell(engine, lines[0])
+    for pastime in ("sails", "paints", "plays chess", "collects stamps", "drives a van", "skis"):
+        engine.add_fact("ann", f"The user {pastime}.")
+    tell(engine, lines[1])
+    assert fact(lines[0]) not in texts(engine.facts("ann"))
 
 
 def test_with_no_verdict_both_stand_until_a_retry(engine_with):

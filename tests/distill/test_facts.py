@@ -188,7 +188,6 @@ def test_a_correction_supersedes_and_a_repeat_changes_nothing(engine):
     old, new = engine.facts("ann", history=True)
     assert (old.text, old.superseded_by, new.text) == (FIVE, new.id, SEVEN)
     assert engine.facts("ann") == [new]
-    assert FIVE in engine.llm.background_prompts[-1]
 
 
 @given(

@@ -44,6 +44,14 @@ def test_the_call_for_facts_gives_a_title_and_a_dated_summary(engine_with):
     assert 'assistant (used "cancel"): "Z7GOZK' in prompt and "secret" not in prompt
 
 
+def test_a_customer_who_calls_again_is_told_what_was_done(engine_with):
+    engine = engine_with(reply(), {})
+    (summary,), _ = finish(engine)
+    assert texts(engine.search("Z7GOZK", "ann", kind="summary")) == [summary]
+    recalled = engine.session("ann", "new").preview("What did we talk about last time?").recalled
+    assert summary in texts(hit for hit in recalled.hits if hit.kind == "summary")
+
+
 def test_a_given_title_stays(engine_with):
     engine = engine_with(reply(), BOTH)
     engine.session("ann", "s").describe(title="Mine")
