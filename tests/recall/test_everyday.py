@@ -6,6 +6,7 @@ from itertools import count, product
 import pytest
 
 from llamamem import create_engine
+from llamamem.errors import InputError
 
 TOPICS = ["garden", "guitar", "marathon", "sourdough", "camera", "novel", "kitchen", "chess club"]
 DOINGS = ["plan a weekend around", "spend less on", "get better at", "tell my sister about"]
@@ -52,6 +53,7 @@ def alex(engine):
     person = Person(engine)
     person.said(1, *CHATTER[:32])
     person.said(28, *CHATTER[32:])
+    engine.flush()
     return person
 
 
@@ -228,6 +230,103 @@ def test_a_named_day_lifts_what_was_said_on_it(alex):
     for day, dish in enumerate(["soup", "tacos", "risotto", "curry", "paella"], 1):
         alex.said(day * 5, f"I cooked {dish} for dinner.")
     assert "risotto" in best(alex.recalls("What did I cook on March 15?"))
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        "What is the capital of Australia?",
+        "What's the weather like today?",
+        "How do I boil an egg?",
+        "Convert 5 miles to kilometres.",
+    ],
+)
+def test_a_general_question_recalls_standing_facts_only(alex, question):
+    alex.said(2, "My passport is in the blue drawer.", "I owe my brother $4,000.")
+    alex.engine.add_fact(alex.id, "Wants short answers.", standing=True)
+    alex.engine.add_fact(alex.id, "Has a mortgage with Barclays.")
+    alex.engine.flush()
+    assert [hit.text for hit in alex.recalls(question).hits] == ["Wants short answers."]
+    assert "Barclays" in alex.recalls("Who holds the mortgage?").text
+
+
+def test_relevance_compares_between_searches_and_filters_them(alex):
+    alex.said(2, "My dentist is Dr Okoye on Mill Lane.")
+    close, loose, none = (
+        alex.engine.search(query, alex.id, 1)[0]
+        for query in ("Who is my dentist?", "toothache", "the capital of Australia")
+    )
+    assert close.score == none.score == 1
+    assert 1 >= close.relevance > 0.6 > loose.relevance > none.relevance >= 0
+    assert alex.engine.search("Who is my dentist?", alex.id, min_relevance=0.6) == [close]
+    assert alex.engine.search("the capital of Australia", alex.id, min_relevance=0.3) == []
+
+
+def test_a_search_can_be_kept_to_messages_with_some_metadata(alex):
+    tagged = [{"channel": "phone", "tags": ["a"]}, {"channel": "chat", "tags": ["a"]}]
+    said = [{"role": "user", "content": f"Garden {it}", "metadata": it} for it in tagged]
+    alex.engine.add(said, alex.id)
+
+    def found(**where):
+        return [hit.metadata for hit in alex.engine.search("garden", alex.id, where=where)]
+
+    assert found(channel="phone") == found(channel="phone", tags=["a"]) == [tagged[0]]
+    assert len(found(tags=["a"])) == 2
+    assert found(channel="post") == found(missing=None) == []
+
+
+@pytest.mark.parametrize("bad", [{"where": "a=b"}, {"min_relevance": 2}, {"min_relevance": "x"}])
+def test_bad_filters_are_refused(engine, bad):
+    with pytest.raises(InputError, match=next(iter(bad))):
+        engine.search("garden", "nobody", **bad)
+
+
+@pytest.mark.parametrize(
+    "when",
+    ["3 days ago", "last Thursday", "on March thirteenth", "in the past 7 days", "last time"],
+)
+def test_a_time_alone_recalls_what_was_said_then(alex, when):
+    alex.said(13, "The boiler is leaking.", ("assistant", "Turn off the stopcock."))
+    session = alex.engine.session(alex.id, "new")
+    hits = session.preview(f"What did we talk about {when}?", now="2025-03-16T09:00").recalled.hits
+    assert [hit.text for hit in hits] == ["The boiler is leaking.", "Turn off the stopcock."]
+
+
+def test_days_are_those_of_the_users_zone(engine):
+    said = {"2025-03-14T05:00Z": "Late on the 13th.", "2025-03-14T15:00Z": "Early on the 14th."}
+    engine.add([{"role": "user", "content": said[it], "timestamp": it} for it in said], "denver")
+    session = engine.session("denver", "new", timezone="America/Denver")
+    text = session.preview("What did I say yesterday?", now="2025-03-15T05:00Z").recalled.text
+    assert "[2025-03-13]\nuser: Late on the 13th.\nToday is Friday 2025-03-14." in text
+
+
+def call_in(person, session, request, tool, reply):
+    call = {"id": "1", "function": {"name": tool, "arguments": "{}"}}
+    asking = [(f"Is my flight booking for trip {n} refundable?", "Let me see.") for n in range(12)]
+    talk = [*asking, (request, "Shall I go ahead?"), ("Yes, please.", None)]
+    messages = [
+        {"role": role, "content": text}
+        for pair in talk
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+        if text
+    ]
+    messages += [
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": '{"ok": true}'},
+        {"role": "assistant", "content": reply},
+    ]
+    person.engine.add(messages, person.id, session)
+    person.engine.flush()
+
+
+def test_a_customer_who_calls_again_is_told_what_was_done(alex):
+    request, done = "I can't make my flight to Denver.", "Z7GOZK has been cancelled."
+    call_in(alex, "call", request, "cancel_reservation", done)
+    recalled = alex.recalls("I'm calling about my flight booking to Denver")
+    assert best(recalled) == done
+    assert request in recalled.text
+    assert request in alex.recalls("What became of Z7GOZK?").text
+    assert done not in alex.recalls("How can I get better at my sourdough?").text
 
 
 def test_a_name_in_the_question_means_that_speaker(engine):

@@ -22,7 +22,7 @@ from llamamem.recall.ranking.search import find
 from llamamem.recall.ranking.select import select
 from llamamem.recall.ranking.source import Source
 from llamamem.recall.table import PassageTable, SearchFilter
-from llamamem.records.derived import Fact, Summary
+from llamamem.records.derived import Fact, FactBatch, Summary, outdated_statements, resolve_facts
 from llamamem.records.message import new_message, text_block
 from llamamem.records.tokens import count_tokens
 
@@ -37,7 +37,8 @@ def message(text, role="user", name=None, day=0):
 
 def fact(text, day=0, **fields):
     time = MAY + timedelta(day)
-    return Fact(id=text, text=text, quote=text, topic=text, timestamp=time, **fields)
+    fields = {"quote": text, "topic": text} | fields
+    return Fact(id=text, text=text, timestamp=time, **fields)
 
 
 def table_of(facts=(), **sessions):
@@ -231,6 +232,132 @@ def test_a_superseded_fact_is_never_found():
     table.set_facts(fact_passages(facts))
     assert texts(recall(table, "my deductible").hits) == ["Deductible: $750."]
     assert texts(found(table, "deductible")) == ["Deductible: $750."]
+
+
+def with_facts(table, *facts):
+    batches = {"old": [FactBatch(id="b", start=0, stop=9, facts=facts)]}
+    table.set_facts(fact_passages(resolve_facts(batches, ()), outdated_statements(batches, ())))
+    return table
+
+
+def home(text, said, quote=None):
+    day = (said.timestamp - MAY).days
+    return fact(text, day, topic="home", quote=quote or said.text, message_id=said.id)
+
+
+def moved():
+    old, new = message("I live in Lisbon."), message("Berlin is home these days.", day=9)
+    noted = message("So you live in Lisbon, noted.", "assistant")
+    table = table_of(old=[old, noted], later=[new])
+    return with_facts(table, home("Lives in Lisbon.", old), home("Has settled in Berlin.", new))
+
+
+@given(st.integers(1, 150), st.sampled_from(["Lisbon", "Anything noted?", "Recap our first call"]))
+def test_a_replaced_statement_or_its_echo_is_never_shown_without_the_current_fact(limit, question):
+    text = recall(moved(), question, token_limit=limit, max_facts=1).text
+    assert "Lisbon" not in text or "(fact): Has settled in Berlin." in text
+    assert "user: I live" not in text
+    assert limit < 100 or "Lisbon" in text
+
+
+def test_a_replaced_statement_is_marked_in_prompts_and_searches():
+    assert "user (outdated): I live in Lisbon." in recall(moved(), "Lisbon").text
+    assert [hit.outdated for hit in found(moved(), "live in Lisbon or Berlin")].count(True) == 1
+    old, new = message("I live in Lisbon, and I keep bees on the roof."), message("Berlin!", day=9)
+    facts = home("Lives in Lisbon.", old, "I live in Lisbon"), home("Lives in Berlin.", new)
+    text = recall(with_facts(table_of(old=[old, new]), *facts), "bees").text
+    assert "user (partly outdated): I live in Lisbon, and I keep bees" in text
+
+
+@given(st.integers(1, 150))
+def test_without_facts_a_statement_brings_the_later_one_that_takes_it_back(limit):
+    said = ["I love trail running on holiday.", "I've given up trail running for good."]
+    table = table_of(old=[message(said[0])], later=[message(said[1], day=5)])
+    text = recall(table, "What do I do on holiday?", token_limit=limit).text
+    assert (said[0] in text) == (said[1] in text)
+    assert limit < 100 or said[0] in text
+
+
+@pytest.mark.parametrize(
+    "question", ["What do you know about me?", "Tell me about myself", "Was weißt du über mich?"]
+)
+def test_what_do_you_know_about_me_gets_the_facts_and_nothing_else(question):
+    facts = [fact(f"Owns boat number {n}.", n) for n in range(29)]
+    table = table_of([*facts, fact("Is deaf.", standing=True)], old=crowd())
+    assert [hit.kind for hit in recall(table, question).hits] == ["fact"] * 30
+    assert "Is deaf." in recall(table, question, token_limit=60).text
+
+
+def test_without_facts_it_gets_what_the_user_said_of_themselves():
+    table = table_of(old=[message("Why is that?"), message("I am a vet.", day=1)])
+    assert texts(recall(table, "What do you know about me?", token_limit=50).hits) == [
+        "I am a vet."
+    ]
+
+
+def test_small_talk_and_general_questions_get_standing_facts_only():
+    table = table_of([fact("Is deaf.", standing=True), fact("Owns a boat.")], old=crowd())
+    for question in "thanks", "What is the capital of Australia?":
+        assert texts(recall(table, question).hits) == ["Is deaf."]
+
+
+def test_a_passage_with_nothing_in_common_is_left_out_whatever_the_model():
+    table = table_of(old=[message("The boat is red."), message("My PIN is 4417.")])
+    assert texts(recall(table, "Where is my boat?").hits) == ["The boat is red."]
+
+
+def test_an_english_model_is_not_asked_about_text_that_it_cannot_read():
+    said = ["我的保险免赔额是五百元。", "今天天气很好。", "The deductible is high."]
+    table = table_of(old=[message(text) for text in said])
+
+    def noisy(text, among):
+        return np.float32([0.1, 0.9, 0.5]), searching(table)(text, among)[1]
+
+    def first(text, model):
+        return find([Source(table, noisy, model)], text, 1, now=NOW)[0].text
+
+    assert first("免赔额是多少？", "Xenova/all-MiniLM-L6-v2") == said[0]
+    assert first("What do I pay?", "Xenova/all-MiniLM-L6-v2") == said[2]
+    assert first("What do I pay?", "paraphrase-multilingual-MiniLM-L12-v2") == said[1]
+
+
+def test_a_recap_that_cannot_hold_everything_keeps_each_sessions_summary():
+    table = PassageTable()
+    for day in range(5):
+        table.extend(
+            message_passages([message(f"{it.text} {day}", day=day) for it in crowd()], f"s{day}", 0)
+        )
+
+    def recaps(text):
+        notes = [
+            Summary(id=f"{n}", start=0, stop=60, timestamp=MAY + timedelta(n), text=f"{text} {n}.")
+            for n in range(5)
+        ]
+        return [it for note in notes for it in summary_passages([note], f"s{note.id}")]
+
+    table.set_recaps(recaps("Draft"))
+    table.set_recaps(recaps("Call"))
+    hits = recall(table, "Summarise my last 3 calls", token_limit=200).hits
+    assert [hit.text for hit in hits if hit.kind == "summary"] == ["Call 2.", "Call 3.", "Call 4."]
+    assert {hit.session_id for hit in hits} == {"s2", "s3", "s4"}
+
+
+def test_shared_memories_are_ranked_with_ones_own_in_one_budget_and_labelled():
+    theirs = table_of([fact("Has a ramp.", standing=True)], old=[message("Boat mooring: Kiel.")])
+    shared = [("household:okafor", theirs), ("empty", table_of())]
+    recalled = recall(table_of(old=crowd()), "my boat mooring", shared=shared, token_limit=150)
+    assert recalled.tokens == count_tokens(recalled.text) <= 150
+    assert "user (shared by household:okafor): Boat mooring: Kiel." in recalled.text
+    assert "(fact, shared by household:okafor): Has a ramp." in recalled.text
+    assert {hit.owner for hit in recalled.hits} == {None, "household:okafor"}
+    assert max(recalled.hits, key=lambda hit: hit.relevance).text == "Boat mooring: Kiel."
+
+
+@given(hostile)
+def test_an_owners_id_cannot_break_out_of_its_label(owner):
+    shared = [(f"a{owner}", table_of(old=[message("The boat is red.")]))]
+    line = recall(table_of(), "my boat", shared=shared).text.splitlines()[3]
+    assert re.fullmatch(r"user \(shared by [^()<\[]+\): The boat is red\.", line)
 
 
 def test_a_reranker_decides_what_is_packed():

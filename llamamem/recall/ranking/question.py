@@ -65,10 +65,12 @@ _RECAP_KEYWORDS = keyword_ids(
     "cover summarise summarize summary recap overview rundown happen go went bring brought come "
     "came ask remind remember recall give catch sort kind thing stuff topic subject main key point "
     "detail everything anything earlier early morning afternoon evening night back please quick "
-    "brief briefly short hi hello hey can us let know like exactly together get got done far time "
-    "worüber wir haben gesprochen besprochen geredet de qué hablamos quoi avons parlé discuté"
+    "brief briefly short hi hello hey can us let know like exactly together get got done far time"
 )
-_RECAP_CHINESE = re.compile("[我你们聊谈讨论说了过些的是什么吗]")
+_RECAP_FOREIGN = re.compile(
+    r"\b(?:worüber|wir|haben|beim|[bg]esprochen|geredet|de|qué|hablamos|quoi|avons|nous|parlé)\b"
+    r"|[我你们聊谈讨论说了过些的是什么吗]"
+)
 _ABOUT_ME = re.compile(
     r"\b(?:(?:know|knew|remember|recall|learn(?:ed|t)?|have|hold|stored?|saved?|tell me|facts"
     r"|information|everything|told you)(?: \w+){0,2} (?:about|of|on) (?:me|myself)"
@@ -137,7 +139,7 @@ def read_question(
     context = _last_turn(earlier) if leans_back or len(words) <= 2 else ""
     periods, timeless, names_conversations = read_timeframe(nameless, table, session_id, now)
     about_talk = names_conversations or bool(_ABOUT_TALK.search(lower))
-    is_recap = about_talk and keyword_ids(_RECAP_CHINESE.sub(" ", timeless)) <= _RECAP_KEYWORDS
+    is_recap = about_talk and keyword_ids(_RECAP_FOREIGN.sub(" ", timeless)) <= _RECAP_KEYWORDS
     if is_recap and not (periods or names_conversations):
         is_recap = not named and not {"we", "our"}.isdisjoint(words)  # "What have we discussed?"
         periods = [Period(-math.inf, math.inf)] * is_recap
