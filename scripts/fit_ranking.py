@@ -69,8 +69,9 @@ def cases_of(user: StoredUser, source: Source) -> list[Case]:
         found = source.search(asked.text, None)
         searched = source._replace(search=lambda text, among: found)
         matches = match(source, lambda text, among: found, asked)
-        rows = candidates(table, asked, matches)
-        values = defaultdict(lambda: np.zeros(len(rows)), signals(table, asked, matches, rows))
+        candidate = candidates(table, asked, matches)
+        rows = candidate.rows
+        values = defaultdict(lambda: np.zeros(len(rows)), signals(table, asked, matches, candidate))
         # A recap is not ranked by these weights, so it teaches nothing about them.
         is_evidence = np.isin(ids[rows], list(map(str, probe.evidence))) & (not asked.is_recap)
         return Case(

@@ -25,6 +25,33 @@ MAX_DATES = 8
 _MONTH_NUMBERS = {
     form.lower(): number for number, name in enumerate(MONTHS, 1) for form in (name, name[:3])
 } | {"sept": 9}
+# Each date that is read here has a digit or one of these words.
+TIME_WORDS = frozenset([*_MONTH_NUMBERS, *WEEKDAYS]).union(
+    [
+        "yesterday",
+        "today",
+        "tonight",
+        "tomorrow",
+        "ago",
+        "last",
+        "next",
+        "morning",
+        "afternoon",
+        "evening",
+        "night",
+        "weekend",
+        "hour",
+        "hours",
+        "day",
+        "days",
+        "week",
+        "weeks",
+        "month",
+        "months",
+        "year",
+        "years",
+    ]
+)
 _DAYS_AWAY = {
     "day before yesterday": -2,
     "yesterday": -1,

@@ -36,6 +36,7 @@ _SPEAKERS: dict[str, list[str]] = {}
 for _language, _words in _COMMON_WORDS.items():
     for _word in _words.split():
         _SPEAKERS.setdefault(_word, []).append(_language)
+_ALL_WORDS = frozenset(_SPEAKERS)
 _ENGLISH_WORDS = frozenset(_COMMON_WORDS[ENGLISH].split())
 
 _SCRIPTS = {
@@ -45,20 +46,23 @@ _SCRIPTS = {
     "tamil": re.compile(r"[\u0b80-\u0bff]"),
 }
 _NOT_LATIN = re.compile(r"[^\W\d_\x00-\u036f\u1e00-\u1eff]")
+_MARKS = re.compile("[’¿¡]")
 # Bytes translate several times faster than text does.
 _TO_SPACES = bytes.maketrans(string.punctuation.encode(), b" " * len(string.punctuation))
 
 
 def plain_words(text: str) -> list[str]:
     """The words of `text` in lower case, split quickly at spaces and ASCII punctuation."""
-    plain = text.lower().replace("’", " ").encode(errors="replace").translate(_TO_SPACES)
-    return plain.decode().split()
+    if not text.isascii():
+        text = _MARKS.sub(" ", text)
+    return text.lower().encode(errors="replace").translate(_TO_SPACES).decode().split()
 
 
-def language_of(text: str) -> str | None:
+def language_of(text: str, words: list[str] | None = None) -> str | None:
     """Snowball's name for the language of `text`, or `OTHER`. None if there is too little to tell.
 
-    Other scripts are told by their letters, and Latin ones by their commonest words.
+    Other scripts are told by their letters, and Latin ones by their commonest words. A caller who
+    has the text's `plain_words` can pass them.
     """
     text = text[:_READ_CHARS]
     if not text.isascii():
@@ -66,8 +70,7 @@ def language_of(text: str) -> str | None:
         # Codes and brand names are in Latin letters in any language, so many of those are allowed.
         if 3 * len(letters) > sum(map(str.isalpha, text)):
             return next((name for name, it in _SCRIPTS.items() if it.match(letters)), OTHER)
-        text = text.replace("¿", " ").replace("¡", " ")
-    common = _SPEAKERS.keys() & plain_words(text)
+    common = _ALL_WORDS.intersection(plain_words(text) if words is None else words)
     english = len(common & _ENGLISH_WORDS)
     # One foreign word may be a name, as in "Los Angeles".
     if len(common) - english > max(english, 1):

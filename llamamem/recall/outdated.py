@@ -43,13 +43,17 @@ class Revisions:
 
     def __init__(self, passages: Sequence[Passage]) -> None:
         self._passages = passages
-        self._read = 0
+        self._unread: list[int] = []
         # The keywords of each row that tells of a change, and those rows by keyword.
         self._changes: dict[int, frozenset[int]] = {}
         self._changes_with: dict[int, list[int]] = {}
         self._old_facts: list[_OldFact] = []
         self._keywords: dict[int, frozenset[int]] = {}
         self._known: dict[int, tuple[Overruled, ...]] = {}
+
+    def note(self, row: int) -> None:
+        """This row of the user's may tell of a change."""
+        self._unread.append(row)
 
     def set_facts(self, rows: Iterable[int]) -> None:
         """Take note of what the current facts, in these rows, have replaced."""
@@ -65,7 +69,7 @@ class Revisions:
 
     def overruling(self, row: int) -> tuple[Overruled, ...]:
         """What must be shown beside `row`. Mostly nothing."""
-        if self._read < len(self._passages):
+        if self._unread:
             self._read_changes()
         if (found := self._known.get(row)) is None:
             found = self._known[row] = self._by_facts(row) or self._by_wording(row)
@@ -80,14 +84,13 @@ class Revisions:
         return _OldFact(row, replaced, keywords, keywords - self.keywords_of(row))
 
     def _read_changes(self) -> None:
-        for row in range(self._read, len(self._passages)):
-            passage = self._passages[row]
-            if passage.role == "user" and (change := changes_in(passage.text)):
+        for row in self._unread:
+            if change := changes_in(self._passages[row].text):
                 self._changes[row] = keyword_ids(change)
                 for keyword in self._changes[row]:
                     self._changes_with.setdefault(keyword, []).append(row)
                 self._known.clear()
-        self._read = len(self._passages)
+        self._unread.clear()
 
     def _by_facts(self, row: int) -> tuple[Overruled, ...]:
         passage, marks = self._passages[row], dict[int, str]()

@@ -6,13 +6,21 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import count
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from llamamem.recall.cues import CONSENT, Cues, asks, cues_in, is_bare_answer
-from llamamem.recall.languages import ENGLISH, language_of
+from llamamem.recall.cues import (
+    CONSENT,
+    READ_CHARS,
+    Cues,
+    asks,
+    cues_in,
+    is_bare_answer,
+    may_tell_of_change,
+)
+from llamamem.recall.languages import ENGLISH, language_of, plain_words
 from llamamem.recall.outdated import Revisions
 from llamamem.recall.passages import PASSAGE_TOKENS, Passage
 from llamamem.records.prompt import Kind
@@ -28,6 +36,8 @@ NO_ROW = -1
 PAUSE_SECONDS = 8 * 3600
 # A user writes English unless more than this share of their passages are in other languages.
 FOREIGN_SHARE = 0.25
+# So many answers such as "Yes, please" may come between a request and its outcome.
+MAX_CONFIRMATIONS = 5
 
 _ONLY_READS = re.compile(
     r"(?i:get|list|search|find|look|read|fetch|query|check|calculate|think|retrieve)"
@@ -94,8 +104,9 @@ class _SessionEnd:
 
     conversations: list[Conversation] = field(default_factory=list)
     last_message: int = NO_ROW
-    # The user's last request, and whether a tool has acted since the last message.
-    request: int = NO_ROW
+    # The first row of each of the user's messages.
+    requests: list[int] = field(default_factory=list)
+    # Whether a tool has acted since the last message.
     has_acted: bool = False
     # The id of the last message or tool result that was an outcome.
     outcome_id: str = ""
@@ -142,8 +153,12 @@ class PassageTable:
         first = len(self)
         self.passages += passages
         added = [self._describe(row) for row in range(first, len(self))]
-        if len(self) > len(self._spare):
+        if len(self) >= len(self._spare):
             self._spare = np.resize(self._spare, len(self) * 5 // 4 + 16)
+            self._spare[["previous", "next"]][NO_ROW] = (
+                NO_ROW,
+                NO_ROW,
+            )  # So that a walk stays there.
         self.columns = self._spare[: len(self)]
         self.columns[first:] = added
         previous = self.columns["previous"][first:]
@@ -179,6 +194,14 @@ class PassageTable:
             mask &= np.fromiter(map(bool, held), bool, len(self))
         return mask
 
+    def walk(self, rows: Rows, direction: Literal["previous", "next"], steps: int) -> Rows:
+        """The message rows 1 to `steps` steps away from each of `rows`, one line for each step."""
+        links, path = self._spare[direction], np.empty((steps, len(rows)), np.intp)
+        for step in range(steps):
+            path[step] = links[rows]
+            rows = path[step]
+        return path
+
     def lines_of(self, text: str) -> Rows:
         """The `line` of each speaker who has said exactly `text`."""
         lines = (self._lines.get((speaker, text)) for speaker in self.speakers)
@@ -198,11 +221,15 @@ class PassageTable:
             self._ends.append(_SessionEnd())
         end, speaker, time = self._ends[session], passage.speaker, passage.timestamp.timestamp()
         self.years.add(passage.timestamp.year)
-        language = None if passage.kind == "tool" else language_of(passage.text)
+        text = passage.text[:READ_CHARS]
+        words = plain_words(text)
+        language = None if passage.kind == "tool" else language_of(text, words)
         previous = NO_ROW
         if passage.kind == "message":
             previous, end.last_message = end.last_message, row
             self._note_message(row, previous, language)
+            if passage.role == "user" and may_tell_of_change(text, words):
+                self.revisions.note(row)
         is_cut = passage.source_length > len(passage.text)
         return (
             KINDS.index(passage.kind),
@@ -222,7 +249,7 @@ class PassageTable:
             language not in (None, ENGLISH),
             self._follow_actions(row, end),
             len(passage.text) / passage.source_length if is_cut else 1,
-            *cues_in(passage.text),
+            *cues_in(text, words),
         )
 
     def _note_message(self, row: int, previous: int, language: str | None) -> None:
@@ -251,16 +278,18 @@ class PassageTable:
         passage = self.passages[row]
         if passage.role == "user":
             end.has_acted = False
-            if not passage.start and (end.request == NO_ROW or not _only_agrees(passage.text)):
-                end.request = row
+            if not passage.start:
+                end.requests.append(row)
         elif passage.role == "tool" and not passage.start:
             if not (_ONLY_READS.match(passage.name or "") or _FAILED.match(passage.text)):
                 end.has_acted, end.outcome_id = True, passage.source_id
         elif passage.role == "assistant" and end.has_acted:
             end.has_acted, end.outcome_id = False, passage.source_id
         is_outcome = passage.source_id == end.outcome_id
-        if is_outcome and end.request != NO_ROW:
-            self.requests[row] = end.request
+        if is_outcome and end.requests:
+            recent = end.requests[: -MAX_CONFIRMATIONS - 2 : -1]
+            asking = (it for it in recent if not _only_agrees(self.passages[it].text))
+            self.requests[row] = next(asking, recent[0])
         return is_outcome
 
 

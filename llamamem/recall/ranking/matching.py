@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llamamem.recall.keywords import query_vector
+from llamamem.recall.keywords import keyword_ids
 from llamamem.recall.ranking.question import Question
 from llamamem.recall.ranking.source import SEARCH_DEPTH, Search, Source
 from llamamem.recall.table import Mask, PassageTable, Rows, Scores
@@ -48,15 +48,12 @@ class Matches(NamedTuple):
     # This is absolute, so it compares between questions and between memories.
     relevance: Scores
     found: Rows
-    # The highest relevance that a row can have if it was not found.
-    unfound: float
+    # The highest relevance.
+    best: float
+    # The highest relevance that a row can have if it was not found. None if all rows were compared.
+    unfound: float | None
     # Whether a low relevance can be trusted to mean that a passage is beside the point.
     is_calibrated: bool
-
-    @property
-    def best(self) -> float:
-        """The highest relevance."""
-        return float(self.relevance[self.found].max(initial=0))
 
 
 def match(
@@ -72,7 +69,7 @@ def match(
     texts = [question.text, *[f"{question.context} {question.text}"] * bool(question.context)]
     dense, keywords, relevance = np.zeros((3, len(table) + 1), np.float32)
     found, share, has_cosines = np.empty(0, np.intp), np.float32(1 / len(texts)), False
-    unfound = 0.0
+    unfound = None
     for text in texts:
         all_cosines, all_bm25 = search(text, among)
         if calibration.english_only:  # To such a model, all that it cannot read looks alike.
@@ -86,14 +83,17 @@ def match(
         by_keywords = _scaled(bm25, 0)
         keywords[rows] += share * by_keywords
         dense[rows] += share * (_scaled(cosines, lowest) if has_cosines else by_keywords)
-        absolute = _relevance(cosines, calibration, bm25 / _best_bm25(table, text))
+        keyword_count = len(question.keywords if text is question.text else keyword_ids(text))
+        absolute = _relevance(cosines, calibration, bm25 / _best_bm25(table, keyword_count))
         relevance[rows] = np.maximum(relevance[rows], absolute)
         found = np.concatenate([found, rows])
         if np.count_nonzero(~np.isnan(all_cosines)) >= SEARCH_DEPTH:
-            unfound = max(unfound, calibration.relevance(lowest), 1e-9)
+            unfound = max(unfound or 0, calibration.relevance(lowest))
     is_calibrated = has_cosines and calibration is not UNCALIBRATED
     both = (dense + keywords) / np.float32(2)
-    return Matches(dense, keywords, both, relevance, distinct(found), unfound, is_calibrated)
+    found = distinct(found)
+    best = float(relevance[found].max(initial=0))
+    return Matches(dense, keywords, both, relevance, found, best, unfound, is_calibrated)
 
 
 def on_one_scale(matches: dict[int, Matches]) -> dict[int, Matches]:
@@ -119,10 +119,10 @@ def _relevance(cosines: Scores, calibration: Calibration, keyword_shares: Scores
     return relevance
 
 
-def _best_bm25(table: PassageTable, text: str) -> float:
-    """The score of a passage of usual length that is the only one with the keywords of `text`."""
+def _best_bm25(table: PassageTable, keyword_count: int) -> float:
+    """The score of a passage of usual length that is the only one with the question's keywords."""
     rarest = math.log(1 + (max(len(table), 1) - 0.5) / 1.5)
-    return rarest * min(max(len(query_vector(text)[0]), 1), ENOUGH_KEYWORDS)
+    return rarest * min(max(keyword_count, 1), ENOUGH_KEYWORDS)
 
 
 def _scaled(scores: Scores, floor: float) -> Scores:
@@ -136,6 +136,9 @@ def _scaled(scores: Scores, floor: float) -> Scores:
 
 def _newest_copies(table: PassageTable, rows: Rows) -> Rows:
     """One row of each repeated line, so that it is shown once and lifts its neighbours once."""
+    if np.array_equal(table.columns["line"][rows], rows):  # Each is the first of its kind.
+        return rows
     newest_first = rows[np.argsort(table.columns["time"][rows], kind="stable")[::-1]]
-    first: Rows = np.unique(table.columns["line"][newest_first], return_index=True)[1]
-    return newest_first[first]
+    first = np.unique(table.columns["line"][newest_first], return_index=True)[1]
+    newest: Rows = newest_first[first]
+    return newest

@@ -1,15 +1,16 @@
 """Fills a token budget with passages, paying for every label and date."""
 
-from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from datetime import date, datetime
 from typing import NamedTuple
 
+import msgspec
+
 from llamamem.recall.dates import local_date
-from llamamem.recall.passages import narrowed
+from llamamem.recall.passages import PASSAGE_TOKENS, narrowed
 from llamamem.recall.ranking.rendering import GOES_ON, Entry, is_run, label, render, written
 from llamamem.recall.ranking.source import Source
-from llamamem.recall.table import PassageTable
+from llamamem.recall.table import KINDS, PassageTable
 from llamamem.records.prompt import Hit, Recalled
 from llamamem.records.tokens import count_tokens
 
@@ -19,6 +20,8 @@ LABEL_TOKENS = 6
 # After the first of its kind, these may take only so much of the budget.
 SHARES = {"tool": 0.4, "summary": 0.2}
 MISSED = 5
+# A passage is counted only if its estimate is at most this many times the room that is left.
+MAY_FIT = 1.2
 # So many passages that do not fit mean that the budget is spent.
 MAX_MISFITS = 20
 # The most passages that one passage brings with it, itself included.
@@ -37,7 +40,7 @@ class Choice(NamedTuple):
     relevance: float = 0.0
 
 
-class _Item(NamedTuple):
+class _Item(msgspec.Struct, frozen=True, gc=False):
     choice: Choice
     entry: Entry
     is_outdated: bool
@@ -62,23 +65,25 @@ def pack(
     """
     packer = _Packer(sources, token_limit, now, words, shares)
     for choice in choices:
-        if choice[:2] not in packer.chosen:
-            table = sources[choice.source].table
-            rows = (
-                [choice.row] if alone else _group(table, choice.row, () if choice.source else shown)
+        source, row, _, _ = choice
+        if (source, row) not in packer.chosen:
+            others = (
+                [] if alone else _companions(sources[source].table, row, () if source else shown)
             )
-            packer.offer(choice, rows)
-            if len(packer.missed) >= MAX_MISFITS:
+            packer.offer(choice, others)
+            if packer.misfits >= MAX_MISFITS:
                 break
     return packer.finish()
 
 
-def _group(table: PassageTable, row: int, shown: Collection[int]) -> list[int]:
-    """`row`, and the rows without which it would mislead.
+def _companions(table: PassageTable, row: int, shown: Collection[int]) -> list[int]:
+    """The rows without which `row` would mislead.
 
     Beside another question, a lone "Yes" would say what nobody said. A statement without the one
     that overruled it would pass for true.
     """
+    if not (row in table.partners or table.revisions.overruling(row)):
+        return []
     rows = [row]
     for member in rows:
         others = [it.by for it in table.revisions.overruling(member)]
@@ -86,7 +91,7 @@ def _group(table: PassageTable, row: int, shown: Collection[int]) -> list[int]:
             others.insert(0, table.partners[member])
         if others and len(rows) < MAX_GROUP:
             rows += [other for other in others if other not in rows and other not in shown]
-    return rows
+    return rows[1:]
 
 
 class _Packer:
@@ -103,34 +108,43 @@ class _Packer:
         self._room = token_limit - _count(sources[0].table, render([], now))
         self.chosen: dict[tuple[int, int], _Item] = {}
         self.missed: list[_Item] = []
+        self.misfits = 0
         self._groups: list[list[_Item]] = []
         self._seen: set[tuple[int, str, str, str]] = set()
         self._days: set[date] = set()
-        self._spent: Counter[str] = Counter()
+        self._spent = dict.fromkeys(KINDS, 0)
 
-    def offer(self, choice: Choice, rows: list[int]) -> None:
-        """Take all of `rows`, the first of which is the chosen one, or none."""
-        source, table = choice.source, self._sources[choice.source].table
-        passage, partner = table.passages[choice.row], table.partners.get(choice.row)
+    def offer(self, choice: Choice, companions: list[int]) -> None:
+        """Take `choice` together with its companions, or none of them."""
+        source, row, _, _ = choice
+        table = self._sources[source].table
+        passage, partner = table.passages[row], table.partners.get(row)
         beside = "" if partner is None else table.passages[partner].text
         if (line := (source, passage.speaker, passage.text, beside)) in self._seen:
             return
         self._seen.add(line)
         kind, room = passage.kind, self._room
-        if spent := self._spent[kind]:
-            room = min(room, int(self._shares.get(kind, 1) * self._limit) - spent)
+        if kind in self._shares and (spent := self._spent[kind]):
+            room = min(room, int(self._shares[kind] * self._limit) - spent)
+        if self.misfits >= MISSED and min(passage.tokens, PASSAGE_TOKENS) > MAY_FIT * room:
+            self.misfits += 1
+            return
         items = [self._item(choice, room)]
-        for row in rows[1:]:
-            if (source, row) not in self.chosen:
-                items.append(self._item(choice._replace(row=row), room, items[0].entry.day))
-        if (total := sum([item.tokens for item in items])) > room:
+        total = items[0].tokens
+        for other in companions:
+            if (source, other) not in self.chosen:
+                companion = choice._replace(row=other)
+                items.append(self._item(companion, room, items[0].entry.day))
+                total += items[-1].tokens
+        if total > room:
             self.missed.append(items[0])
+            self.misfits += 1
             return
         self._groups.append(items)
         self._room -= total
         self._spent[kind] += total
         for item in items:
-            self.chosen[item.choice[:2]] = item
+            self.chosen[source, item.choice.row] = item
             self._days.add(item.entry.day)
 
     def finish(self) -> Recalled:
@@ -153,7 +167,7 @@ class _Packer:
         mark = table.revisions.mark(choice.row)
         day = local_date(passage.timestamp, self._now.tzinfo)
         entry, tokens = Entry(passage, day, label(passage, owner, mark)), passage.tokens
-        if tokens <= 1.2 * room:  # By the estimate, it may fit.
+        if tokens <= MAY_FIT * room:
             lead = GOES_ON if self._joins_run(choice, entry) else entry.label
             tokens = _count(table, written(lead, passage.text))
             tokens += DAY_LINE_TOKENS * (day not in self._days and day != paid_day)
@@ -173,14 +187,20 @@ class _Packer:
         )
 
     def _hits(self, items: list[_Item]) -> tuple[Hit, ...]:
-        return tuple(
-            entry.passage.hit(score, tokens, relevance, self._sources[source].owner, is_outdated)
-            for (source, _, score, relevance), entry, is_outdated, tokens in items
-        )
+        hits = []
+        for item in items:
+            source, _, score, relevance = item.choice
+            owner = self._sources[source].owner
+            hits.append(
+                item.entry.passage.hit(score, item.tokens, relevance, owner, item.is_outdated)
+            )
+        return tuple(hits)
 
 
 def _count(table: PassageTable, text: str) -> int:
     """No token runs from a line into the next one here, as no line is blank."""
+    if tokens := table.counted.get(text):
+        return tokens
     if len(text) > _COUNTED_BY_LINE:
         return count_tokens(text)
     counted, tokens = table.counted, 0

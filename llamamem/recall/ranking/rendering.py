@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable
 from datetime import date, datetime
-from typing import NamedTuple
+
+import msgspec
 
 from llamamem.recall.passages import Passage
 from llamamem.records.markup import RECALLED, section
@@ -19,7 +20,7 @@ _OWNER_CHARS = 80
 _LIKE_OURS = re.compile(rf"\W*(?:(?:{'|'.join(_ROLES)})\b.{{0,200}}:|\d+-\d+-\d+\]|today is)", re.I)
 
 
-class Entry(NamedTuple):
+class Entry(msgspec.Struct, frozen=True, gc=False):
     """A passage, with what is written above it and before it."""
 
     passage: Passage
@@ -32,7 +33,7 @@ def render(entries: Iterable[Entry], now: datetime) -> str:
     parts: list[tuple[str, str]] = []
     last = None
     for entry in entries:
-        passage, day, lead = entry
+        passage, day, lead = entry.passage, entry.day, entry.label
         if last and lead == last.label and _continues(last.passage, passage):
             parts[-1] = parts[-1][0], parts[-1][1] + passage.text
         elif last and is_run(last, entry):
@@ -51,7 +52,9 @@ def render(entries: Iterable[Entry], now: datetime) -> str:
 
 def label(passage: Passage, owner: str | None = None, mark: str = "") -> str:
     """Who or what `passage` is from, whose memory it is in if that is shared, and any `mark`."""
-    name = _NOT_IN_NAMES.sub(" ", passage.name[:_NAME_CHARS]).strip() if passage.name else ""
+    name = (passage.name or "")[:_NAME_CHARS]
+    if name and not name.isalpha():
+        name = _NOT_IN_NAMES.sub(" ", name).strip()
     notes = [mark] if mark else []
     if owner is not None:
         notes.insert(0, f"shared by {_NOT_IN_OWNERS.sub(' ', owner[:_OWNER_CHARS]).strip()}")
@@ -66,6 +69,8 @@ def written(lead: str, text: str) -> str:
 
     An indented line that could be taken for one of our labels is put in quotation marks.
     """
+    if lead != GOES_ON and text.isprintable():  # One line, as most are.
+        return f"{lead} {text.strip()}\n"
     lines = [line for line in text.strip().splitlines() if line and not line.isspace()]
     for index in range(lead != GOES_ON, len(lines)):
         if _LIKE_OURS.match(lines[index]):

@@ -1,7 +1,9 @@
 """From a question to the passages that its prompt holds."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import heapq
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, repeat
 
 import numpy as np
 
@@ -13,15 +15,15 @@ from llamamem.recall.ranking.question import Question, read_question
 from llamamem.recall.ranking.recap import profile, recap
 from llamamem.recall.ranking.search import RERANK_DEPTH, Rerank, reranked
 from llamamem.recall.ranking.signals import (
+    NO_ROWS,
     candidates,
     is_among,
     score,
     signals,
     support,
-    with_identifiers,
 )
 from llamamem.recall.ranking.source import SEARCH_DEPTH, Source
-from llamamem.recall.table import FACT, PassageTable, Rows, Scores
+from llamamem.recall.table import PassageTable, Rows
 from llamamem.records.prompt import Recalled
 
 # Leaving the window out of a search has a cost, which pays once it could fill the top lists.
@@ -36,18 +38,8 @@ GENERAL_RAMP = 0.4, 0.6
 LEAST_RELEVANCE = 0.08
 # The same, where the relevance is not calibrated: any similarity or shared keyword will do.
 ANY_RELEVANCE = 1e-9
-
-_NO_ROWS = np.empty(0, np.intp)
-
-
-class Scored(NamedTuple):
-    """The candidates of one source."""
-
-    source: int
-    matches: Matches
-    rows: Rows
-    # By candidate: the log of its odds of being needed.
-    scores: Scores
+# A memory's best match is sure of a place if it has this much of the best match of all.
+CLOSE_MATCH = 0.25
 
 
 def select(
@@ -62,7 +54,7 @@ def select(
     hidden = np.append(own.columns["line"][shown], own.lines_of(query.question))
     facts = all_facts(sources, hidden) if asked.asks_profile and max_facts else []
     matches: dict[int, Matches] = {}
-    choices: list[Choice] = []
+    choices: Iterable[Choice] = ()
     floor, shares = ANY_RELEVANCE, SHARES
     if facts or asked.is_small_talk:
         pass
@@ -72,21 +64,16 @@ def select(
             choices = (recap if asked.is_recap else profile)(own, asked, hidden, limit)
     else:
         matches = _search_all(sources, asked, query.question, shown, hidden)
-        floor = relevance_floor(asked, list(matches.values()))
-        scored = [
-            _scored(index, sources[index].table, asked, found, _NO_ROWS if index else hidden)
-            for index, found in matches.items()
-            if found.best >= floor or (asked.periods and asked.is_personal)
-        ]
-        choices = by_worth(sources, asked, scored, floor, limit)
+        floor = _relevance_floor(asked, list(matches.values()))
+        choices = _by_worth(sources, asked, matches, hidden, floor)
         if rerank:
-            depth = max(RERANK_DEPTH, limit // 20)
-            choices = reranked(sources, asked, query.question, choices[:depth], rerank)
+            best = list(islice(choices, max(RERANK_DEPTH, limit // 20)))
+            choices = reranked(sources, asked, query.question, best, rerank)
     facts = facts or best_facts(sources, asked, matches, hidden, floor, max_facts)
     in_prompt = set(shown.tolist())
     return pack(
         sources,
-        facts + choices,
+        chain(facts, choices),
         limit,
         query.now,
         words=asked.words,
@@ -95,7 +82,7 @@ def select(
     )
 
 
-def relevance_floor(asked: Question, matches: Sequence[Matches]) -> float:
+def _relevance_floor(asked: Question, matches: Sequence[Matches]) -> float:
     """How relevant a passage must be. The less sure that the question needs any, the higher."""
     best = max(matches, key=lambda it: it.best, default=None)
     if not (best and best.is_calibrated):
@@ -104,39 +91,38 @@ def relevance_floor(asked: Question, matches: Sequence[Matches]) -> float:
     return float(np.interp(best.best, [low, high], [low, LEAST_RELEVANCE]))
 
 
-def by_worth(
+def _by_worth(
     sources: Sequence[Source],
     asked: Question,
-    scored: Sequence[Scored],
+    matches: dict[int, Matches],
+    hidden: Rows,
     floor: float,
-    token_limit: int,
-) -> list[Choice]:
+) -> Iterator[Choice]:
     """The candidates that bear on the question, those that give most for their tokens first."""
-    depth = RERANK_DEPTH + token_limit // LABEL_TOKENS
-    top = max([it.scores.max(initial=-np.inf) for it in scored], default=0)
-    ranked: list[tuple[float, Choice]] = []
-    for source, matches, rows, scores in scored:
+    rankings, top = [], -math.inf
+    for source, matched in matches.items():
         table, there = sources[source].table, asked.in_shared_memory() if source else asked
-        bears = support(table, there, matches, rows) >= floor
-        rows, scores = rows[bears], scores[bears]
-        if not len(rows):
+        if matched.best < floor and not (there.periods and there.is_personal):
             continue
-        worth = scores - LENGTH_POWER * np.log(table.columns["tokens"][rows] + LABEL_TOKENS)
+        found = candidates(table, there, matched, NO_ROWS if source else hidden)
+        if not len(bearing := np.flatnonzero(support(table, there, matched, found) >= floor)):
+            continue
+        values = signals(table, there, matched, found)
+        rows, scores = found.rows[bearing], score(values)[bearing]
+        worth = scores - LENGTH_POWER * np.log(found.columns["tokens"][bearing] + LABEL_TOKENS)
         # The closest match always goes in, however long it is and whoever said it.
-        closeness = matches.both[rows] + with_identifiers(table, asked, matches, rows)
-        if closeness.max() > 0.25:
-            worth[np.argmax(closeness)] = np.inf
-        order = np.argsort(-worth)[:depth]
-        values = np.exp((scores[order] - top) / 4), matches.relevance[rows[order]]
-        columns = worth[order], rows[order], *values
-        for value, row, *rest in zip(*[it.tolist() for it in columns], strict=True):
-            ranked.append((value, Choice(source, row, *rest)))
-            if (request := table.requests.get(row)) is not None:
-                ranked.append(
-                    (value, Choice(source, request, rest[0], float(matches.relevance[request])))
-                )
-    ranked.sort(key=lambda it: -it[0])
-    return [choice for _, choice in ranked[:depth]]
+        closeness = (matched.both[found.rows] + np.asarray(values.get("identifier", 0)))[bearing]
+        if closeness.max() > CLOSE_MATCH:
+            worth[closeness.argmax()] = np.inf
+        order = np.argsort(-worth)
+        columns = (-worth[order]).tolist(), rows[order].tolist(), scores[order].tolist()
+        rankings.append(zip(*columns, repeat(source)))
+        top = max(top, float(scores.max()))
+    for _, row, log_odds, source in heapq.merge(*rankings):
+        value, relevance = math.exp((log_odds - top) / 4), matches[source].relevance
+        yield Choice(source, row, value, relevance.item(row))
+        if (request := sources[source].table.requests.get(row)) is not None:
+            yield Choice(source, request, 0.99 * value, relevance.item(request))
 
 
 def _search_all(
@@ -164,20 +150,11 @@ def _search_all(
     return on_one_scale(matches)
 
 
-def _scored(
-    source: int, table: PassageTable, asked: Question, matches: Matches, hidden: Rows
-) -> Scored:
-    asked = asked.in_shared_memory() if source else asked
-    rows = candidates(table, asked, matches)
-    rows = rows[(table.columns["kind"][rows] != FACT) & ~is_among(table, rows, hidden)]
-    return Scored(source, matches, rows, score(signals(table, asked, matches, rows)))
-
-
 def _in_window(table: PassageTable, query: RecallQuery) -> Rows:
     """The rows of the window's messages, and of the summaries and facts that came from them."""
     columns, window, start = table.columns, query.window, query.window_start
     if query.session_id not in table.sessions:
-        return _NO_ROWS
+        return NO_ROWS
     rows = np.flatnonzero(columns["session"] == table.sessions[query.session_id])
     rows = rows[columns["position"][rows] >= start]
     if query.shortened:

@@ -1,7 +1,10 @@
 """Why a passage might answer a question: one number for each signal, and their weighted sum."""
 
+from functools import reduce
+from typing import NamedTuple
+
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from llamamem.recall.dates import DAY
 from llamamem.recall.keywords import identifiers
@@ -10,17 +13,34 @@ from llamamem.recall.ranking.matching import Matches, distinct
 from llamamem.recall.ranking.question import Question
 from llamamem.recall.ranking.timeframe import ANY_SESSION, Period, nearness, within
 from llamamem.recall.ranking.weights import WEIGHTS
-from llamamem.recall.table import MESSAGE, NO_ROW, SUMMARY, Mask, PassageTable, Rows, Scores
+from llamamem.recall.table import FACT, MESSAGE, NO_ROW, SUMMARY, Mask, PassageTable, Rows, Scores
 
 # How many keyword matches are read for identifiers, and how many rows a named time brings in.
 READ_FOR_IDENTIFIERS = 20
 ROWS_OF_A_TIME = 300
+NEIGHBOURS = 4
+NO_ROWS = np.empty(0, np.intp)
 
 
-def candidates(table: PassageTable, question: Question, matches: Matches) -> Rows:
-    """The matches, two rows to each side, what was done about them, and the time asked about."""
+class Candidates(NamedTuple):
+    """The rows that may be recalled, with their columns and their neighbours."""
+
+    rows: Rows
+    columns: NDArray[np.void]
+    # One line for each step away, from 1 to NEIGHBOURS.
+    before: Rows
+    after: Rows
+
+
+def candidates(
+    table: PassageTable, question: Question, matches: Matches, hidden: Rows = NO_ROWS
+) -> Candidates:
+    """The matches, two rows to each side, what was done about them, and the time asked about.
+
+    Facts are left out, and so are the lines in `hidden`.
+    """
     found, columns = matches.found, table.columns
-    groups = [found, *_walk(table, found, "previous", 2), *_walk(table, found, "next", 2)]
+    groups = [found, *table.walk(found, "previous", 2), *table.walk(found, "next", 2)]
     if table.requests:
         is_matched = np.zeros(len(table), bool)
         is_matched[columns["conversation"][found]] = True
@@ -33,20 +53,23 @@ def candidates(table: PassageTable, question: Question, matches: Matches) -> Row
     ]:
         groups.append(np.flatnonzero(within(table, short) & columns["current"])[:ROWS_OF_A_TIME])
     rows = distinct(np.concatenate(groups))
-    return np.extract(rows != NO_ROW, rows)
+    rows = rows[(rows != NO_ROW) & (columns["kind"][rows] != FACT)]
+    if len(hidden):
+        rows = rows[~is_among(table, rows, hidden)]
+    before, after = table.walk(rows, "previous", NEIGHBOURS), table.walk(rows, "next", NEIGHBOURS)
+    return Candidates(rows, columns.take(rows), before, after)
 
 
 def signals(
-    table: PassageTable, question: Question, matches: Matches, rows: Rows
+    table: PassageTable, question: Question, matches: Matches, found: Candidates
 ) -> dict[str, ArrayLike]:
     """Each signal's value for each row. Those that this question does not raise are left out.
 
     docs/recall.md says what each one means.
     """
-    it = table.columns.take(rows)
+    rows, it = found.rows, found.columns
     own, dense, keywords = matches.both[rows], matches.dense[rows], matches.keywords[rows]
-    before = matches.both[_walk(table, rows, "previous", 4)]
-    after = matches.both[_walk(table, rows, "next", 4)]
+    before, after = matches.both.take(found.before), matches.both.take(found.after)
     near_before = np.maximum(own, before.max(axis=0))
     previous = table.columns.take(it["previous"])
     is_message = it["kind"] == MESSAGE
@@ -98,29 +121,31 @@ def score(values: dict[str, ArrayLike]) -> Scores:
     return scores
 
 
-def support(table: PassageTable, question: Question, matches: Matches, rows: Rows) -> Scores:
+def support(table: PassageTable, question: Question, matches: Matches, found: Candidates) -> Scores:
     """Each row's relevance, or that of the passage through which it bears on the question.
 
     That is another piece of its message, the message that it replies to or corrects, or the request
     of which it is the outcome.
     """
-    it, relevance = table.columns.take(rows), matches.relevance
-    own = relevance[rows]
-    before, earlier = relevance[_walk(table, rows, "previous", 2)]
+    it, relevance = found.columns, matches.relevance
+    own = relevance[found.rows]
+    before, earlier = relevance.take(found.before[:2])
     is_reply = table.columns["speaker"][it["previous"]] != it["speaker"]
-    borrowed = [
-        np.maximum(own, matches.unfound),
+    reasons = [
         _best_of_group(own, it["source"]),
         before * is_reply,
         np.maximum(before, earlier) * it["corrects"],
-        _best_of_group(own, it["conversation"]) * it["outcome"],
-        nearness(table, question.periods, rows) * question.is_personal,
     ]
-    if matches.unfound:  # In a long history, what is said around a match is likely to be needed.
-        later = relevance[_walk(table, rows, "next", 2)]
-        borrowed.append(np.max([before, earlier, *later], axis=0) / 2)
-    supported: Scores = np.max(borrowed, axis=0)
-    return supported
+    if table.requests:
+        reasons.append(_best_of_group(own, it["conversation"]) * it["outcome"])
+    if question.periods and question.is_personal:
+        reasons.append(nearness(table, question.periods, found.rows))
+    if matches.unfound is not None:  # In a long history, what is said around a match often counts.
+        around = np.maximum(
+            np.maximum(before, earlier), relevance.take(found.after[:2]).max(axis=0)
+        )
+        reasons.append(np.maximum(around / 2, matches.unfound))
+    return reduce(np.maximum, reasons)
 
 
 def is_among(table: PassageTable, rows: Rows, lines: Rows) -> Mask:
@@ -152,14 +177,6 @@ def with_identifiers(
             text = narrowed(table.passages[rows[index]], question.words).text
             shares[index] = len(wanted & identifiers(text)) / len(wanted)
     return shares
-
-
-def _walk(table: PassageTable, rows: Rows, direction: str, steps: int) -> Rows:
-    """The rows that are 1 to `steps` steps away from each of `rows`, one line for each step."""
-    links, path = table.columns[direction], np.empty((steps, len(rows)), np.intp)
-    for step in range(steps):
-        rows = path[step] = np.where(rows == NO_ROW, rows, links[rows])
-    return path
 
 
 def _best_of_group(values: Scores | Rows, groups: Rows) -> Scores:

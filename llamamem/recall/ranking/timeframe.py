@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llamamem.recall.dates import DAY, Days, dates_in, with_digits
+from llamamem.recall.cues import word_set
+from llamamem.recall.dates import DAY, TIME_WORDS, Days, dates_in, with_digits
+from llamamem.recall.languages import plain_words
 from llamamem.recall.table import PAUSE_SECONDS, Conversation, Mask, PassageTable, Rows, Scores
 
 ANY_SESSION = -1
@@ -45,6 +47,11 @@ _TRANSLATIONS = {
 }
 _FOREIGN = re.compile("|".join(f"({phrases})" for phrases in _TRANSLATIONS.values()))
 _MEANINGS = list(_TRANSLATIONS)
+_DIGIT = re.compile("[0-9]")
+_HINTS = TIME_WORDS | word_set(
+    "first off on session sessions conversation conversations discussion discussions chat chats "
+    "convo convos call calls talk talks meeting meetings time times"
+)
 
 
 class Period(NamedTuple):
@@ -67,7 +74,10 @@ class Timeframe(NamedTuple):
 
 def read_timeframe(text: str, table: PassageTable, session_id: str, now: datetime) -> Timeframe:
     """The periods that `text` names. Of a phrase with several readings, the first with messages."""
-    text = _FOREIGN.sub(lambda it: f" {_MEANINGS[(it.lastindex or 1) - 1]} ", with_digits(text))
+    text = _FOREIGN.sub(lambda it: f" {_MEANINGS[(it.lastindex or 1) - 1]} ", text.lower())
+    if _HINTS.isdisjoint(plain_words(text)) and not _DIGIT.search(text):
+        return Timeframe([], text, False)  # Most questions, which then cost no further patterns.
+    text = with_digits(text)
     periods = []
     if match := _CONVERSATIONS.search(text):
         earlier = _earlier_conversations(table, session_id, now)
