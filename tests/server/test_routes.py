@@ -1,6 +1,5 @@
 """Each route does what the engine's own method does."""
 
-import asyncio
 import json
 import threading
 
@@ -84,20 +83,14 @@ def test_a_failing_model_is_reported_without_its_own_words(http, scripted_llm):
     assert whole.status_code == 502 and "sk-123" not in whole.text
 
 
-def test_a_client_that_leaves_stops_the_model(http, scripted_llm):
-    started, stopped = threading.Event(), threading.Event()
-
-    async def endless(prompt):
-        started.set()
-        try:
-            await asyncio.Event().wait()
-        finally:
-            stopped.set()
-
-    scripted_llm.say(endless)
+def test_a_client_that_leaves_ends_the_turn(http, engine, scripted_llm):
+    started, released = threading.Event(), threading.Event()
+    scripted_llm.say(lambda prompt: started.set() or (released.wait(60) and "Too late"))
     with http.stream("POST", f"{JUNE}/chat", json={"message": "Hello"}):
         wait_until(started.is_set)
-    wait_until(stopped.is_set)
+    wait_until(engine.session("dana", "june").messages)
+    released.set()
+    assert [it.cut for it in engine.session("dana", "june").messages()] == [False, True]
 
 
 def test_sessions_and_messages_come_in_pages(http):

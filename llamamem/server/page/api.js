@@ -44,5 +44,13 @@ export async function request(method, path, { query = {}, body } = {}) {
   return response;
 }
 
-export const get = async (path, query) => (await request("GET", path, { query })).json();
+/** A long account number in a tool's arguments must not be rounded. */
+function exactly(_, value, { source }) {
+  return Number.isInteger(value) && !Number.isSafeInteger(value) ? JSON.rawJSON(source) : value;
+}
+
+export async function get(path, query) {
+  return JSON.parse(await (await request("GET", path, { query })).text(), exactly);
+}
+
 export const post = async (path, body) => (await request("POST", path, { body })).json();

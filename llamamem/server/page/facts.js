@@ -49,7 +49,7 @@ function factCard(view, fact, history) {
 
 function source({ user }, fact) {
   if (fact.message_id === null) return muted("Added by hand · ", time(fact.timestamp));
-  const href = linkTo({ user, session: fact.session_id });
+  const href = linkTo({ user, session: fact.session_id, message: fact.message_id });
   const session = el("a", { href }, idText(fact.session_id));
   return muted(stored(fact.quote, "q"), " · ", time(fact.timestamp), " · ", session);
 }

@@ -65,7 +65,7 @@ function markCustomer() {
 
 async function show() {
   const mine = (latestView = {});
-  const { user, session, ...named } = place();
+  const { user, session, message, ...named } = place();
   const main = one("main");
   one("#desk").classList.toggle("has-customer", user !== undefined);
   markCustomer();
@@ -88,8 +88,12 @@ async function show() {
     announce(notice);
   }
   try {
-    const content = await TABS[tab]({ user, session, mayWrite: !grant.read_only, refresh });
-    if (mine === latestView) panel.replaceChildren(content);
+    const content = await TABS[tab]({ user, session, message, mayWrite: !grant.read_only, refresh });
+    if (mine !== latestView) return;
+    panel.replaceChildren(content);
+    // The keyboard goes on from what was chosen, not from the top.
+    const chosen = panel.querySelector(".sought") ?? (session && panel.querySelector("h2"));
+    if (chosen) Object.assign(chosen, { tabIndex: -1 }).focus();
   } catch (error) {
     panel.replaceChildren(el("p.failure", { role: "alert" }, error.message));
   }
@@ -118,6 +122,7 @@ one("#finder form").onsubmit = action(async () => {
 });
 window.onhashchange = () => {
   announce();
+  one("dialog")?.close(); // It was about the place that has just been left.
   if (grant) show();
 };
 action(start)();

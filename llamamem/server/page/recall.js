@@ -83,7 +83,8 @@ function tokenPicture(tokens, limits) {
 
 export function hitList(user, hits) {
   const items = hits.map((hit) => {
-    const href = linkTo({ user: hit.owner ?? user, session: hit.session_id });
+    const message = ["message", "tool"].includes(hit.kind) ? hit.source_id : null;
+    const href = linkTo({ user: hit.owner ?? user, session: hit.session_id, message });
     const speaker = Object.hasOwn(SPEAKERS, hit.speaker) ? SPEAKERS[hit.speaker] : hit.speaker;
     return el(
       "li",

@@ -62,13 +62,20 @@ async function transcript(view, info) {
   });
   function prepend(page) {
     const shown = page.filter((it) => it.role !== "system" || it.text);
-    list.prepend(...shown.map((it) => messageView(view, it)));
+    const items = shown.map((it) => messageView(view, it));
+    const sought = items[shown.findIndex((it) => it.id === view.message)];
+    sought?.classList.add("sought");
+    list.prepend(...items);
     oldest = page[0]?.id;
     earlier.hidden = page.length < MESSAGES_PER_PAGE;
   }
   prepend(newest);
+  while (view.message && !earlier.hidden && !list.querySelector(".sought")) {
+    prepend(await read(oldest));
+  }
   const title = el("h2", {}, idText(info?.title ?? view.session));
-  const erase = view.mayWrite && button("Erase session…", () => eraseSession(view, info), "quiet");
+  const erase =
+    view.mayWrite && button("Erase session…", () => eraseSession(view, info), "quiet.danger");
   return el(
     "section",
     { ariaLabel: "Transcript" },
@@ -133,7 +140,7 @@ function approval({ path, mayWrite, refresh }, call) {
   }
   const values = Object.entries(call.arguments).map(([name, value]) => [
     stored(name, "dt"),
-    stored(typeof value === "string" ? value : JSON.stringify(value), "dd"),
+    stored(spelt(typeof value === "string" ? value : JSON.stringify(value)), "dd"),
   ]);
   return el(
     "section.card.approval",
@@ -144,12 +151,15 @@ function approval({ path, mayWrite, refresh }, call) {
       el(
         "div.row",
         {},
-        button("Approve", () => decide(true), "primary"),
         field("Reason for refusing", reason),
         button("Refuse", () => decide(false)),
+        button("Approve", () => decide(true), "primary"),
       ),
   );
 }
+
+/** With invisible marks written out, since they could make an argument read as another. */
+const spelt = (text) => text.replaceAll(/\p{Cf}/gu, (it) => `\\u{${it.codePointAt(0).toString(16)}}`);
 
 async function eraseSession({ user, session, path, refresh }, info) {
   const messages = info ? `Its ${count(info.messages, "message")}` : "Its messages";
