@@ -25,6 +25,7 @@ SECTIONS = {
     "flush": "background:flush",
     "keeping-up": "background:keeping_up",
     "features": "features:at_two_sizes",
+    "service": "service:over_http",
 }
 _OFFLINE = {
     "MEM0_TELEMETRY": "False",
