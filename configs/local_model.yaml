@@ -12,3 +12,9 @@ window:
 
 recall:
   token_limit: 500
+
+summaries:
+  concurrency: 1            # a local server answers one call at a time
+
+facts:
+  concurrency: 1

@@ -7,3 +7,9 @@ llm:
   timeout: 5m
   options:
     context_window: 16384
+
+summaries:
+  concurrency: 1            # a local server answers one call at a time
+
+facts:
+  concurrency: 1

@@ -110,7 +110,7 @@ def _try_embedder(config: Config) -> str:
     from llamamem.recall.local_model import LocalEmbedder
 
     given = build_embedding(config.recall.embedding)
-    embedder = LlamaIndexEmbedder(given) if given else LocalEmbedder(config.recall.embedding)
+    embedder = LlamaIndexEmbedder(given) if given else LocalEmbedder(config.recall.embedding.model)
     return f"{embedder.name}, {len(embedder.query(_TRIAL))} dimensions"
 
 

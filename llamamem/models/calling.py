@@ -69,7 +69,7 @@ class ModelCall:
 
         ways = []
         if self._on_delta:
-            if is_async and kind.astream_chat is not CustomLLM.astream_chat:
+            if is_async and not _streams_by_blocking(kind):
                 ways.append(on_its_loop(self._stream_async))
             ways.append(partial(SLOW.run, self._stream_sync))
         if is_async:
@@ -159,6 +159,12 @@ def _only_wraps_sync(kind: type[LLM]) -> bool:
     code = method.__code__
     awaits = any(step.opname == "GET_AWAITABLE" for step in dis.get_instructions(code))
     return "chat" in code.co_names and not awaits
+
+
+@cache
+def _streams_by_blocking(kind: type[LLM]) -> bool:
+    """Whether `astream_chat` is still `CustomLLM`'s, which only reads the sync stream."""
+    return inspect.getattr_static(kind, "astream_chat") is vars(CustomLLM)["astream_chat"]
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
+from inspect import getattr_static
 from typing import Any, NoReturn
 
 from llama_index.core.base.llms.types import (
@@ -162,7 +163,7 @@ class ScriptedLLM(FunctionCallingLLM):
 
     def _overrides(self, method: str) -> bool:
         """A subclass that replaces a sync method expects the async ones to follow it."""
-        return getattr(type(self), method) is not getattr(ScriptedLLM, method)
+        return getattr_static(type(self), method) is not getattr_static(ScriptedLLM, method)
 
     def _prepare_chat_with_tools(
         self,

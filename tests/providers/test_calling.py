@@ -231,3 +231,22 @@ def test_a_stock_stream_that_is_dropped_closes_its_request():
         assert next(stream).delta == "a"
         stream.close()
         assert closed.wait(30)
+
+
+def test_a_sync_stream_stays_off_the_loop_beside_an_async_chat():
+    class Mixed(OnlySync):
+        async def achat(self, messages, **kwargs):
+            await asyncio.sleep(0)
+
+        def stream_complete(self, prompt, formatted=False, **kwargs):
+            yield CompletionResponse(text="Hi", delta=threading.current_thread().name)
+
+    assert ask(Model.of(Mixed()), streamed=True).message.text == "llamamem calls"
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_scripted_async_line_is_awaited_on_the_callers_loop(streamed):
+    async def line(_):
+        return threading.current_thread().name
+
+    assert ask(Model.of(ScriptedLLM(line)), streamed=streamed).message.text == "MainThread"
