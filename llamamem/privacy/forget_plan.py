@@ -30,6 +30,7 @@ from llamamem.repository.tail import place
 
 REQUEST_NOTE = "[A request to forget something. Its words were not kept.]"
 STEP_NOTE = "[Not kept.]"
+REREAD_MESSAGES = 60
 
 _READ = (MESSAGES, FACTS, SUMMARIES, DETAILS, STATE)
 
@@ -179,8 +180,8 @@ class ForgetPlan:
 
 
 def _without_recap(batches: list[FactBatch], length: int) -> list[FactBatch]:
-    """The last message is left unread, so that the session gets a new recap and title."""
-    unread = max(length - bool(recap_of(batches)), 0)
+    """The last messages are left unread, so that the session gets a new recap and title."""
+    unread = max(length - REREAD_MESSAGES * bool(recap_of(batches)), 0)
     cut = [
         replace(it, start=min(it.start, unread), stop=min(it.stop, unread), recap=None)
         for it in batches

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from llamamem.privacy.numbers import Place, cards, ibans, national_ids
+from llamamem.privacy.numbers import CUE_CHARS, Place, cards, ibans, long_numbers, national_ids
 
 type Finder = Callable[[str], Iterable[Place]]
 
 MASK = "*"
+SHORTEST_KEY = 19
 
 _KEY = re.compile(
     r"""(?<![\w-])(?:
@@ -30,7 +31,7 @@ _NAMED = re.compile(
       | bearer\ (?P<bearer>[\w.~+/=-]{16,})""",
     re.VERBOSE | re.IGNORECASE,
 )
-_NAMES = ("pass", "key", "secret", "token", "bearer", "contrase")
+_NAMES = ("pass", "contrase", "mot de", "api", "secret", "access", "token", "bearer")
 # Code and placeholders: `request.form[...]`, `<your key>`, `${TOKEN}`.
 _NOT_A_VALUE = re.compile(r"^[<{$%*]|[(\[]|^[A-Za-z_]\w*\.[A-Za-z_]|://")
 _EMAIL = re.compile(r"(?<![\w.%+-])[\w.%+'-]{1,64}@(?:[^\W_][\w-]{0,62}\.){1,8}[^\W\d_]{2,24}")
@@ -47,21 +48,32 @@ _NAMED_PHONE = re.compile(
     r"[^\d\n.]{0,20}(\d(?:[ .-]?\d){6,14})(?!\d)",
     re.IGNORECASE,
 )
-_DIGITS = re.compile(r"\d\d\d")
-_LONG_NUMBER = re.compile(r"\d(?:\W{0,2}\d){5}")
 _HIDDEN = re.compile(r"[^ \n-]")
+_SECURITY_CODE = re.compile(
+    r"(?<![a-z])(?:cvv2?|cvc2?|security.code|pin(?:.code|.number)?)"
+    r"(?: is)?[\s\"':=]+(\d{3,6})(?!\d)",
+    re.IGNORECASE,
+)
+
+
+def security_codes(text: str) -> Iterator[Place]:
+    """A card's security code or PIN, where it is named."""
+    for at in _positions(text, ("cv", "security", "pin")):
+        if match := _SECURITY_CODE.match(text, at):
+            yield match.span(1)
 
 
 def secrets(text: str) -> Iterator[Place]:
     """API keys, tokens, private keys and passwords."""
-    lowered = text.lower()
-    if max(map(len, text.split()), default=0) >= 18:
+    if any(_KEY.search(word) for word in text.split() if len(word) >= SHORTEST_KEY):
         yield from (match.span() for match in _KEY.finditer(text))
     if "://" in text:
         yield from (match.span(1) for match in _URL_PASSWORD.finditer(text))
-    if any(name in lowered for name in _NAMES):
+    if "PRIVATE KEY" in text:
         yield from (match.span(1) for match in _PRIVATE_KEY.finditer(text))
-        yield from filter(None, map(_named_secret, _NAMED.finditer(text)))
+    for at in _positions(text, _NAMES):
+        if (match := _NAMED.match(text, at)) and (place := _named_secret(match)):
+            yield place
 
 
 def emails(text: str) -> Iterator[Place]:
@@ -71,22 +83,19 @@ def emails(text: str) -> Iterator[Place]:
 
 def phones(text: str) -> Iterator[Place]:
     """Numbers that are laid out as a phone's, or are said to be one."""
-    yield from (match.span() for match in _PHONE.finditer(text))
-    yield from (match.span(1) for match in _NAMED_PHONE.finditer(text))
-
-
-def _only_with(sign: re.Pattern[str], find: Finder) -> Finder:
-    """Most texts have no long number, and one quick look shows that."""
-    return lambda text: find(text) if sign.search(text) else ()
+    for start, stop in long_numbers(text):
+        yield from (match.span() for match in _PHONE.finditer(text, start, stop))
+        named = _NAMED_PHONE.finditer(text, max(start - CUE_CHARS, 0), stop)
+        yield from (match.span(1) for match in named)
 
 
 KINDS: dict[str, Finder] = {
-    "card": _only_with(_DIGITS, cards),
-    "ssn": _only_with(_LONG_NUMBER, national_ids),
-    "iban": _only_with(_LONG_NUMBER, ibans),
+    "card": lambda text: [*cards(text), *security_codes(text)],
+    "ssn": national_ids,
+    "iban": ibans,
     "secret": secrets,
     "email": emails,
-    "phone": _only_with(_LONG_NUMBER, phones),
+    "phone": phones,
 }
 _NEVER_RECALLED = [KINDS[kind] for kind in ("card", "ssn", "iban", "secret")]
 
@@ -104,7 +113,17 @@ def masked(text: str, finders: Iterable[Finder]) -> str:
 
 def without_secrets(text: str) -> str:
     """`text` as it may be recalled, summarised, read for facts or embedded."""
-    return masked(text, _NEVER_RECALLED)
+    return masked(text, _NEVER_RECALLED if long_numbers(text) else (secrets, security_codes))
+
+
+def _positions(text: str, words: Iterable[str]) -> Iterator[int]:
+    """Where each word starts, in any case. This is many times faster than a regular expression."""
+    lowered = text.replace("İ", "i").lower()  # The only letter whose lower case is longer.
+    for word in words:
+        at = lowered.find(word)
+        while at >= 0:
+            yield at
+            at = lowered.find(word, at + 1)
 
 
 def _named_secret(match: re.Match[str]) -> Place | None:
@@ -113,7 +132,8 @@ def _named_secret(match: re.Match[str]) -> Place | None:
     value = match[group].rstrip(".,;:?)}")
     has_digit = any(map(str.isdecimal, value))
     if match["password"]:
-        is_odd = has_digit or match["quote"] or re.search(r"[a-z][A-Z]|[@#$%^&+]|!\w", value)
+        is_quoted = match["quote"] and "password" not in value.lower()
+        is_odd = has_digit or is_quoted or re.search(r"[a-z][A-Z]|[@#$%^&+]|!\w", value)
     else:
         is_odd = has_digit and len(value) >= 16
     if is_odd and len(value) >= 4 and not _NOT_A_VALUE.search(value):

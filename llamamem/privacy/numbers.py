@@ -9,7 +9,10 @@ type Place = tuple[int, int]
 
 # How far before a number its name may stand, as in "my card number is ...".
 CUE_CHARS = 60
+# How far the letters of an id or an IBAN may reach beyond its digits.
+MARGIN_CHARS = 30
 
+_LONG_NUMBER = re.compile(r"\d(?:[^\w:,]{0,2}+\d){5,}+")
 # A word just before a number, that says it is something else.
 _OTHER_LABEL = re.compile(
     r"(?:\b(?:order|claim|policy|tracking|invoice|ref|reference|confirmation|booking|reservation"
@@ -31,11 +34,9 @@ _CARD = re.compile(
 _ISSUED = re.compile(
     r"4\d{15}|(?:5[1-5]|2[2-7]|35|6[0245])\d{14}|3[47]\d{13}|3[0689]\d{12}|62\d{17}"
 )
-_SECURITY_CODE = re.compile(
-    r"\b(?:cvv2?|cvc2?|security code|pin(?: code| number)?)\b(?: is)?[\s\"':=]*(\d{3,6})(?!\d)",
-    re.IGNORECASE,
+_IBAN = re.compile(
+    r"(?<![A-Za-z\d])(?=([A-Za-z]{2}\d\d(?:[ \u00a0-]?[A-Za-z\d]){11,30}))", re.ASCII
 )
-_IBAN = re.compile(r"(?<![A-Za-z\d])[A-Za-z]{2}\d\d(?:[ \u00a0-]?[A-Za-z\d]){11,30}", re.ASCII)
 
 
 class NationalId(NamedTuple):
@@ -99,9 +100,18 @@ _COMPILED_IDS = [
 ]
 
 
+def long_numbers(text: str) -> list[Place]:
+    """The parts of a text around its numbers of six digits or more. Only these are searched."""
+    parts: list[Place] = []
+    for match in _LONG_NUMBER.finditer(text):
+        start, stop = max(match.start() - MARGIN_CHARS, 0), match.end() + MARGIN_CHARS
+        parts.append((parts.pop()[0] if parts and start <= parts[-1][1] else start, stop))
+    return parts
+
+
 def cards(text: str) -> Iterator[Place]:
-    """Card numbers that pass Luhn's check, and security codes and PINs that are named."""
-    for match in _CARD.finditer(text):
+    """Card numbers that pass Luhn's check."""
+    for match in _matches(_CARD, text, long_numbers(text)):
         start = match.start()
         for stop in (match.end("more"), match.end(1)):
             number = "".join([str(int(it)) for it in text[start:stop] if it.isdecimal()])
@@ -110,13 +120,13 @@ def cards(text: str) -> Iterator[Place]:
                 if is_named or _ISSUED.fullmatch(number):
                     yield start, stop
                     break
-    yield from (match.span(1) for match in _SECURITY_CODE.finditer(text))
 
 
 def national_ids(text: str) -> Iterator[Place]:
     """Social security numbers and their like."""
+    near = long_numbers(text)
     for checker, cue, shape, layout in _COMPILED_IDS:
-        for match in shape.finditer(text):
+        for match in _matches(shape, text, near):
             if (
                 (layout.fullmatch(match[0]) or cue.search(_before(text, match.start())))
                 and not _is_something_else(text, match.start())
@@ -127,13 +137,19 @@ def national_ids(text: str) -> Iterator[Place]:
 
 def ibans(text: str) -> Iterator[Place]:
     """Bank accounts in the international form, with the right length and check digits."""
-    position = 0
-    while match := _IBAN.search(text, position):
-        start, position = match.start(), match.start() + 4
+    for match in _matches(_IBAN, text, long_numbers(text)):
+        start = match.start()
         # The pattern may have run on into the next words.
-        stops = [at for at in range(start + 15, match.end() + 1) if not text[at : at + 1].isalnum()]
+        stops = [
+            at for at in range(start + 15, match.end(1) + 1) if not text[at : at + 1].isalnum()
+        ]
         if stop := next((it for it in stops if _is_iban(text[start:it])), None):
             yield start, stop
+
+
+def _matches(pattern: re.Pattern[str], text: str, parts: list[Place]) -> Iterator[re.Match[str]]:
+    for start, stop in parts:
+        yield from pattern.finditer(text, start, stop)
 
 
 def _is_iban(text: str) -> bool:
