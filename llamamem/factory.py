@@ -105,7 +105,7 @@ def create_engine(
         )
         resources.callback(recall.close)
         book = FactBook(repository)
-        tasks = _background_tasks(config, llm, model, window, book, lambda owner, text, limit: ())
+        tasks = _background_tasks(config, llm, model, window, book, recall.similar_facts)
         distiller = Distiller(logs, leases, tasks, config.facts.idle)
         resources.callback(distiller.close)
         eraser = Eraser(repository, recall)
