@@ -23,7 +23,7 @@ import webencodings
 from llamamem.dialects.chat_dicts import Json
 from llamamem.errors import InputError
 from llamamem.transcripts.run_report import MAX_CONVERSATION_CHARS, Report, check_length
-from llamamem.transcripts.table_files import parquet_records, workbook_sheets
+from llamamem.transcripts.table_files import Sheet, parquet_records, workbook_sheets
 
 PathLike = str | os.PathLike[str]
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
@@ -43,13 +43,13 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class InputFile(NamedTuple):
-    """One file or sheet. It has `chunks` of text, `rows` of cells, or `records`."""
+    """One open file. It has `chunks` of text, a workbook's `sheets`, or `records`."""
 
     name: str
     # False for what merely lies beside transcripts, such as pictures and settings.
     expected: bool
     chunks: Iterator[str] | None = None
-    rows: Iterator[list[str]] | None = None
+    sheets: Iterator[Sheet] | None = None
     records: Iterator[Json] | None = None
 
 
@@ -183,8 +183,7 @@ class InputFiles(ExitStack):
             allowance.check(sum(member.file_size for member in archive.infolist()))
             names = [it for it in archive.namelist() if not it.endswith("/")]
             if "xl/workbook.xml" in names:
-                for number, (title, rows) in enumerate(workbook_sheets(stream, allowance.spend)):
-                    yield InputFile(f"{name}, sheet {title}", expected and not number, rows=rows)
+                yield InputFile(name, expected, sheets=workbook_sheets(stream, allowance.spend))
                 return
             if "[Content_Types].xml" in names:
                 raise InputError("it is a Word or PowerPoint file; save it as plain text")

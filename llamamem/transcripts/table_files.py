@@ -14,11 +14,13 @@ from llamamem.errors import InputError
 
 # Called with the size of each row, so that it can refuse a file that unpacks too far.
 Meter = Callable[[int], None]
+# A sheet's name, and its rows.
+Sheet = tuple[str, Iterator[list[str]]]
 _EXCEL_DIGITS = 10**15  # Excel keeps no more digits than this has.
 _PARQUET_BATCH_ROWS = 64
 
 
-def workbook_sheets(stream: IO[bytes], meter: Meter) -> Iterator[tuple[str, Iterator[list[str]]]]:
+def workbook_sheets(stream: IO[bytes], meter: Meter) -> Iterator[Sheet]:
     """The name and the rows of each visible sheet. Cells are text, as CSV would have them."""
     _require("openpyxl", "an Excel file")
     import openpyxl

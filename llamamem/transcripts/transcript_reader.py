@@ -26,7 +26,7 @@ JSON_FORMATS = ("json", *DIALECTS, *all_formats(), "eval")
 FORMATS = (*JSON_FORMATS, "csv", "text")
 HEAD_CHARS = 200_000
 POOLED = "the input names several users, and --user made them one; leave it out to keep them apart"
-_JSON_START = re.compile(r'\s*"?(\{|\[\s*([\[\]{"]|\Z))')
+_JSON_START = re.compile(r'\s*+(?:(?:```\w*|//.*)\n\s*+)*+"?(\{|\[\s*([\[\]{"]|\Z))')
 _JSON_LINE = re.compile(r'^(\{\s*"|\[\s*\{)', re.MULTILINE)
 
 
@@ -155,11 +155,11 @@ class TranscriptReader:
         if is_empty and not file.expected:
             del report.problems[mark:]
             report.problem_count = mark
-            report.skip_file(file.name.partition(", sheet ")[0])
+            report.skip_file(file.name)
 
     def _recognise(self, file: InputFile, context: FileContext) -> Iterator[Found]:
-        if file.rows is not None:
-            return tables.read_sheet(file.rows, context)
+        if file.sheets is not None:
+            return tables.read_workbook(file.sheets, context)
         if file.chunks is None:
             return JsonRecords(context, restores=False).read_values(file.records or ())
         head = ""
@@ -171,7 +171,7 @@ class TranscriptReader:
         chunks, format = chain([head], file.chunks), context.format
         is_json = format in JSON_FORMATS or (not format and _JSON_START.match(head))
         if not is_json:
-            if format != "text" and (header := self._table_header(head, file)):
+            if format != "text" and (header := self._table_header(head, context)):
                 return tables.read_csv(lines(chunks), header, context)
             # One label is too little in a file that need not be a transcript: `user: admin`.
             if format or labelled_text.count_sides(head, self._roles) >= (
@@ -185,25 +185,30 @@ class TranscriptReader:
             "If it is not UTF-8, pass --encoding"
         )
 
-    def _table_header(self, head: str, file: InputFile) -> tables.TableHeader | None:
+    def _table_header(self, head: str, context: FileContext) -> tables.TableHeader | None:
         """None if the text is no table. A table whose columns are unknown is an error."""
 
         def speaks(text: str) -> bool:
             return labelled_text.count_sides(text, self._roles) > 0
 
-        is_csv = self._options.get("format") == "csv"
+        is_csv = context.format == "csv"
         if header := tables.find_header(head, self._fields):
             *above, line, below = f"{head}\n".split("\n", header.number)
-            # A message may quote a table: then a speaker is above it, and one follows it.
-            is_quoted = speaks("\n".join([*above, line])) and (line[:1] == "|" or speaks(below))
-            if is_csv or not is_quoted:
+            if is_csv or not speaks("\n".join([*above, line])):
+                return header
+            # Speakers above it: they are in its title, or else a message quotes a table.
+            if not (line.startswith("|") or "```" in "".join(above[-1:]) or speaks(below)):
+                context.note_once(
+                    f"it was read as a table from line {header.number}; "
+                    "if that table is part of a message, pass --format text"
+                )
                 return header
         elif (grid := tables.find_grid(head)) and not _JSON_LINE.search(head):
             top, starts = grid
             if is_csv or not speaks("".join([*head.splitlines(True)[: top.number], *starts])):
                 return tables.by_number(top, self._fields)
         first = head.lstrip().partition("\n")[0]
-        is_named_so = file.name.lower().endswith((".csv", ".tsv")) and not speaks(first)
+        is_named_so = context.name.lower().endswith((".csv", ".tsv")) and not speaks(first)
         if is_csv or is_named_so:
             return tables.by_number(tables.widest_header(first), self._fields)
         return None

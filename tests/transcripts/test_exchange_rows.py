@@ -29,9 +29,10 @@ def as_csv(rows):
 
 def as_xlsx(rows):
     book, data = openpyxl.Workbook(), io.BytesIO()
+    sheet = book.active
     for cells in [["Chat report"], [], list(rows[0]), *(list(row.values()) for row in rows)]:
-        book.active.append(cells)
-    book.create_sheet("Totals").append(["chats", len(rows)])
+        sheet.append(cells)
+    book.create_sheet("Totals", 0).append(["chats", len(rows)])
     book.save(data)
     return data.getvalue()
 

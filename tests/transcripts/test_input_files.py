@@ -48,6 +48,8 @@ def test_a_folder_with_good_broken_and_other_files(engine, write):
     write(chat("Hi", "Two"), "b/chat.json")
     write(chat("Hidden"), ".git/chat.json")
     write("user: admin", "settings.yaml")
+    write("## Input\nA file\n## Output\nA chart", "README.md")
+    write("2025-01-01 10:00:00 ERROR: down\n" * 2, "server.log")
     folder = write('{"messages": ', "broken.json").parent
     seen = []
 

@@ -1,5 +1,6 @@
 """The exports and logs of particular programs, with the quirks that real ones have."""
 
+import json
 from datetime import UTC, datetime
 
 import pytest
@@ -104,6 +105,11 @@ def test_a_tree_keeps_the_ancestors_of_its_newest_message(load, export, choices)
         depths.append(depths[choice % number] + 1)
     report = load(export(tree), dry_run=True)
     assert report.added == depths[-1] == len(tree) - report.skipped["message on another branch"]
+
+
+def test_pasted_json_is_not_taken_for_text_because_a_key_is_a_speakers_name(engine, load):
+    load(f"// My chats\n```json\n{json.dumps(open_webui(TREE), indent=2)}\n```")
+    assert said(only_session(engine)) == NEWEST
 
 
 def test_the_branch_that_the_file_marks_wins(engine, load):

@@ -221,14 +221,22 @@ def test_rows_out_of_time_order_get_a_note(load):
     assert "not in the order of their times" in note
 
 
-@pytest.mark.parametrize("reply", ["Here:\n| From | Value |\n| a | b |", "Use\nrole, text\nAI: OK"])
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Here:\n| From | Value |\n| a | b |",
+        "Use\nrole, text\nAI: OK",
+        "```csv\ninput,output\n1,2\n```",
+    ],
+)
 def test_a_table_in_a_message_does_not_make_the_file_csv(engine, load, reply):
     assert load(f"User: Which?\nAI: {reply}\n").problems == []
     assert said(only_session(engine))[0] == ("user", "Which?")
 
 
 def test_speakers_above_a_header_do_not_make_the_file_text(engine, load):
-    load("Customer: Ann\nAgent: Bob\n" + TABLE)
+    (note,) = load("Customer: Ann\nAgent: Bob\n" + TABLE).notes
+    assert "pass --format text" in note
     assert texts(engine) == TEXTS
 
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from llamamem.dialects.chat_dicts import Json
+from llamamem.transcripts.field_names import simplify
 from llamamem.transcripts.recorded import FileContext, Recorded
 from llamamem.transcripts.run_report import check_length
-from llamamem.transcripts.shapes.text_labels import SIDES, TextLabels
+from llamamem.transcripts.shapes.text_labels import DOUBTFUL, SIDES, TextLabels
 from llamamem.transcripts.shapes.text_lines import (
     CLOCK,
     DATE,
@@ -40,12 +41,18 @@ class _Passage:
     time: str = ""
 
 
-def count_sides(head: str, roles: SpeakerRoles, lines: int = MAX_TITLE_LINES) -> int:
-    """How many of user and assistant speak in the first lines. A phone's export has both."""
-    opening = [parse_line(0, it) for it in islice(filter(str.strip, head.split("\n")), lines)]
-    if sum(bool(it.stamp and it.style == ":" and DATE.search(it.time)) for it in opening) > 1:
-        return len(SIDES)
-    return len({roles.find(it.speaker) for it in opening}.intersection(SIDES))
+def count_sides(head: str, roles: SpeakerRoles) -> int:
+    """How many of user and assistant speak in the first lines.
+
+    Weak signs count as one side: unknown names after times, or labels such as `Input:`.
+    """
+    lines = islice(filter(str.strip, head.split("\n")), MAX_TITLE_LINES)
+    opening = [parse_line(0, line) for line in lines]
+    names = {simplify(it.speaker) for it in opening if roles.find(it.speaker) in SIDES}
+    if names - (DOUBTFUL - roles.given.keys()):
+        return len(set(map(roles.find, names)))
+    timed = sum(bool(it.stamp and it.style == ":" and DATE.search(it.time)) for it in opening)
+    return int(bool(names) or timed > 1)
 
 
 def read_text(text: Iterable[str], context: FileContext) -> Recorded:

@@ -15,6 +15,7 @@ from llamamem.transcripts.recorded import FileContext, Recorded
 from llamamem.transcripts.run_report import MAX_CONVERSATION_CHARS
 from llamamem.transcripts.shapes.logs import RowLog
 from llamamem.transcripts.shapes.rows import translate_row, with_role
+from llamamem.transcripts.table_files import Sheet
 
 MAX_TITLE_LINES = 50
 SEPARATORS = ",;\t|"
@@ -91,17 +92,27 @@ def read_csv(lines: Iterable[str], header: TableHeader, context: FileContext) ->
     return _read(_csv_rows(lines, header), header, "line", context)
 
 
-def read_sheet(rows: Iterator[list[str]], context: FileContext) -> Iterator[Recorded]:
-    """The conversations in one sheet of a workbook."""
-    top = list(islice(rows, MAX_TITLE_LINES))
-    candidates = [TableHeader(number, cells) for number, cells in enumerate(top, 1)]
-    if not any(map(any, top)):
-        raise InputError("it is empty")
-    widest = max(candidates, key=lambda it: len(it.cells))
-    header = _first_header(candidates, context.fields) or by_number(widest, context.fields)
-    return _read(
-        islice(enumerate(chain(top, rows), 1), header.number, None), header, "row", context
-    )
+def read_workbook(sheets: Iterator[Sheet], context: FileContext) -> Iterator[Recorded]:
+    """The conversations in each sheet that has any. Covers and totals are passed over."""
+    is_read, refusals = False, [(0, InputError("it is empty"))]
+    for title, rows in sheets:
+        top = list(islice(rows, MAX_TITLE_LINES))
+        candidates = [
+            TableHeader(number, cells) for number, cells in enumerate(top, 1) if any(cells)
+        ]
+        if not candidates:
+            continue
+        widest = max(candidates, key=lambda it: len(it.cells))
+        try:
+            header = _first_header(candidates, context.fields) or by_number(widest, context.fields)
+        except InputError as error:
+            refusals.append((len(widest.cells), error))
+            context.report.skipped[f"sheet {title}"] += 1
+            continue
+        is_read, body = True, islice(enumerate(chain(top, rows), 1), header.number, None)
+        yield from _read(body, header, f"sheet {title}, row", context)
+    if not is_read:
+        raise max(refusals, key=lambda it: it[0])[1]
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -13,20 +13,9 @@ from llamamem.transcripts.speaker_roles import quoted, role_hint
 
 SIDES = ("user", "assistant")
 # These also start ordinary lines, as in "Model: T480". They label a side only if no other does.
-_DOUBTFUL = {
-    "model",
-    "llm",
-    "client",
-    "member",
-    "patient",
-    "student",
-    "guest",
-    "staff",
-    "me",
-    "you",
-}
-_DOUBTFUL |= {"q", "a", "question", "answer", "inbound", "outbound", "incoming", "outgoing"}
-_DOUBTFUL |= {"prompt", "query", "input", "response", "reply", "output", "cursor", "perplexity"}
+DOUBTFUL = {"model", "llm", "client", "member", "patient", "student", "guest", "staff", "me"}
+DOUBTFUL |= {"you", "q", "a", "question", "answer", "inbound", "outbound", "incoming", "outgoing"}
+DOUBTFUL |= {"prompt", "query", "input", "response", "reply", "output", "cursor", "perplexity"}
 
 
 class TextLabels:
@@ -96,7 +85,7 @@ class TextLabels:
 
     def _has_title(self, label: TextLine) -> bool:
         title = simplify(label.speaker.partition(" ")[0])  # As in "Agent Smith".
-        return self._roles.find(title) in SIDES and title not in _DOUBTFUL
+        return self._roles.find(title) in SIDES and title not in DOUBTFUL
 
     def _without_unstamped(self, labels: dict[int, TextLine]) -> dict[int, TextLine]:
         """In a phone's export every message has a time, so a label without one is text."""
@@ -113,7 +102,7 @@ class TextLabels:
 
         def is_title_block(labels: list[TextLine]) -> bool:  # As in "User: Ann", "Model: gpt-4o".
             is_brief = len(labels) == 2 and all(it.rest.strip() for it in labels)
-            return is_brief and any(simplify(it.speaker) in _DOUBTFUL for it in labels)
+            return is_brief and any(simplify(it.speaker) in DOUBTFUL for it in labels)
 
         shared = [it for it in by_style.values() if len(set(map(self._side, it))) == len(SIDES)]
         if shared:
@@ -125,7 +114,7 @@ class TextLabels:
         speakers = {name for name, role in self._roles.given.items() if role}
         for side in SIDES:
             found = [name for name, _ in counts.most_common() if self._roles.find(name) == side]
-            sure = [name for name in found if name not in _DOUBTFUL or name in speakers]
+            sure = [name for name in found if name not in DOUBTFUL or name in speakers]
             speakers.update(sure or found[:1])
         return speakers
 

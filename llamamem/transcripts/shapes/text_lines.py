@@ -69,11 +69,11 @@ def parse_line(number: int, line: str) -> TextLine:
             return parsed._replace(
                 speaker=speaker, style=":", rest=start[contact.end() :].lstrip(" ")
             )
-    if not label:
+    if not label or '"' in label["markup"]:  # That is a key of JSON, or a quotation.
         return parsed
     aside = label["aside"] or label["when"] or ""
     is_time = bool(re.search(r"\d[:./-]\d", aside))
-    markup = re.sub(r"[^#*>\[<|`\"'-]", "", label["markup"]) + ("1" if label["count"] else "")
+    markup = re.sub(r"[^#*>\[<|`'-]", "", label["markup"]) + ("1" if label["count"] else "")
     return parsed._replace(
         time=parsed.time or (aside if is_time else ""),
         speaker=label["speaker"].rstrip(" _"),
