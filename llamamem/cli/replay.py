@@ -72,7 +72,9 @@ def replay(
         list[str] | None, _reading("A speaker's role, as in Dana=user.", metavar="NAME=ROLE")
     ] = None,
     date_order: Annotated[str | None, _reading("dmy or mdy, for dates like 01/02/2025.")] = None,
-    timezone: Annotated[str | None, _reading("Of times that name none. Default: UTC.")] = None,
+    timezone: Annotated[
+        str | None, _reading("Of times that name none. Default: the config's.")
+    ] = None,
     rerun: Annotated[
         bool, _rerunning("Ask the agent again, in a scratch store.", "--rerun")
     ] = False,

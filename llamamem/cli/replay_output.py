@@ -18,6 +18,7 @@ SHOWN_PROBLEMS = 50
 
 
 def print_answer(response: str | None, recalled: Sequence[Hit]) -> None:
+    """The reply to `--ask`, or with no model, what was recalled for it."""
     if response is not None:
         print(f"\n{plain(response)}")
         return
@@ -27,10 +28,12 @@ def print_answer(response: str | None, recalled: Sequence[Hit]) -> None:
 
 
 def counted(count: int, noun: str) -> str:
+    """A number with its noun, in the plural where needed."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def print_counts(report: Report, screen: Console) -> None:
+    """What was read, and what was left out on purpose."""
     counts = (
         counted(report.user_messages, "user message"),
         counted(report.assistant_messages, "assistant message"),
@@ -47,6 +50,7 @@ def print_counts(report: Report, screen: Console) -> None:
 
 
 def print_loaded(report: ReplayReport) -> None:
+    """What was read and stored."""
     print_counts(report, console)
     added, held = counted(report.added, "message"), f"{report.already_stored:,} already stored"
     if report.facts:
@@ -59,6 +63,7 @@ def print_loaded(report: ReplayReport) -> None:
 
 
 def print_problems(report: Report) -> None:
+    """The first notes and errors, on standard error."""
     for label, texts, count, style in (
         ("note", report.notes, report.note_count, "yellow"),
         ("error", report.problems, report.problem_count, "red"),
@@ -71,6 +76,7 @@ def print_problems(report: Report) -> None:
 
 @contextmanager
 def showing_progress(title: str, unit: int) -> Iterator[Callable[[int, int], None]]:
+    """A progress bar, and the function that moves it. It counts in `unit`s."""
     with progress_bar() as bar:
         task = bar.add_task(title, total=None)
         yield lambda done, total: bar.update(task, completed=done // unit, total=total // unit)

@@ -4,12 +4,9 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Unpack
 
-from llamamem.distill.claims import MAX_FACT_CHARS
-from llamamem.records.codec import storable_text
-from llamamem.records.derived import digest
+from llamamem.distill.factbook import FactBook, checked_fact
 from llamamem.transcripts.conversations import Conversation
 from llamamem.transcripts.input_files import PathLike
 from llamamem.transcripts.recorded import Export, RecordedFact
@@ -52,6 +49,7 @@ def replay(
     """
     if distill and not dry_run:
         engine.llm  # noqa: B018  Raises if no model is set, before anything is stored.
+    options["timezone"] = options.get("timezone") or engine.config.timezone
     report = ReplayReport(distill_tokens=0 if dry_run else None)
     writer = SessionWriter(engine.logs, scope=engine.scope, distill=distill, dry_run=dry_run)
     with closing(writer), TranscriptReader(paths, options, restores=not dry_run) as reader:
@@ -113,25 +111,16 @@ def _record(
 def _add_facts(
     engine: Engine, user_id: str, facts: list[RecordedFact], dry_run: bool, report: ReplayReport
 ) -> None:
-    """They go in as an export of ours, which keeps their dates and leaves out removed ones."""
-    known, edits = {fact.text for fact in engine.facts(user_id, history=True)}, []
-    before = len(known)
+    dated = []
     for fact in facts:
-        text = engine.repository.redactor.value(" ".join(storable_text(fact.text).split()))
-        if not 0 < len(text) <= MAX_FACT_CHARS:
-            report.problem(fact.place, f"a fact has 1 to {MAX_FACT_CHARS} characters")
-        elif text not in known:
-            known.add(text)
-            added = {"id": digest(text), "topic": f"imported_{digest(text)}", "quote": text}
-            edits.append(
-                {"added": added | {"text": text, "timestamp": fact.time or datetime.now(UTC)}}
-            )
-    if edits and not dry_run:
-        engine.restore(
-            {"llamamem_export": 2, "user_id": user_id, "sessions": [], "fact_edits": edits}
-        )
+        with report.reporting(fact.place):
+            # Masked now, so that it is compared with what an earlier replay stored.
+            dated.append((engine.repository.redactor.value(checked_fact(fact.text)), fact.time))
+    if dry_run:
         known = {fact.text for fact in engine.facts(user_id, history=True)}
-    report.facts_added += len(known) - before
+        report.facts_added += len({text for text, _ in dated} - known)
+    else:
+        report.facts_added += FactBook(engine.repository).add_all(engine.owner(user_id), dated)
 
 
 def _restore(engine: Engine, user_id: str, export: Export, report: ReplayReport) -> None:

@@ -61,6 +61,8 @@ class RerunTurn:
 
 @dataclass
 class RerunReport(Report):
+    """What a rerun read, and how the new replies compare with the recorded ones."""
+
     turns: int = 0
     failed: int = 0
     # The rest is about the turns that got a reply.
@@ -96,7 +98,10 @@ def rerun(
     real_tools: bool = False,
     **options: Unpack[ReadOptions],
 ) -> RerunReport:
-    """`on_turn` gets each turn, in the input's order. `tools` run only with `real_tools`."""
+    """Ask the agent each recorded question again, and store nothing.
+
+    `on_turn` gets each turn, in the input's order. `tools` run only with `real_tools`.
+    """
     if not 1 <= concurrency <= READ_AHEAD:
         raise InputError(f"--concurrency is between 1 and {READ_AHEAD}")
     if real_tools and not tools:
@@ -104,6 +109,7 @@ def rerun(
     scratch = load_config(config).with_changes(
         store={"type": "simple", "url": None, "ttl": None}, recall={"path": None, "url": None}
     )
+    options["timezone"] = options.get("timezone") or scratch.timezone
     report, tapes = RerunReport(), dict[str, Tape]()
     with TranscriptReader(paths, options) as reader:
         if not real_tools:

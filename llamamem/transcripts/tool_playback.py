@@ -33,6 +33,7 @@ class Tape:
         self.cue(0)
 
     def cue(self, turn: int) -> None:
+        """Start playing the turn with this index."""
         self._unplayed = [call for call in self._calls if call.turn == turn]
         self._earlier = [call for call in reversed(self._calls) if call.turn <= turn]
         # For each call that found no result for its own arguments: the tool's name.

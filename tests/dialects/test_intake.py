@@ -159,9 +159,11 @@ def test_a_custom_tool_call_keeps_its_text_in_both_apis():
         assert parsed_arguments(record.tool_calls[0]) == {"input": "SELECT 1"}
 
 
-def test_each_record_of_an_item_keeps_its_time():
+def test_each_record_of_an_item_keeps_its_time_and_metadata():
     results = [{"type": "tool_result", "tool_use_id": "c", "content": "paid"}, "Thanks"]
-    records = to_messages([{"role": "user", "content": results, "timestamp": "2025-05-01"}])
+    details = {"timestamp": "2025-05-01", "metadata": {"channel": "web"}}
+    records = to_messages([{"role": "user", "content": results, **details}])
+    assert [it.metadata for it in records] == [{"channel": "web"}] * 2
     assert [it.timestamp for it in records] == [datetime(2025, 5, 1, tzinfo=UTC)] * 2
 
 

@@ -1,11 +1,11 @@
 import threading
 
 import pytest
-from llamamem.transcripts.tool_playback import NO_RESULT
 
 from llamamem import ModelError, rerun
 from llamamem.testing import KeywordEmbedding, call
 from llamamem.testing.server import HttpError
+from llamamem.transcripts.tool_playback import NO_RESULT
 from tests.transcripts.conftest import chat, jsonl
 from tests.transcripts.test_json_formats import EXCHANGES
 

@@ -2,6 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from llamamem import replay
 from tests.transcripts.conftest import only_session, said, sessions, texts
 
 TABLE = 'chat_id,speaker,message\n1,Agent,Hello\n2,CUSTOMER,Other\n1,customer,"Café\nand more"\n'
@@ -119,6 +120,12 @@ def test_day_and_month_are_never_guessed(engine, load):
     assert texts(engine) == []
     load(timed("01/02/2025 09:00"), date_order="mdy", timezone="America/New_York")
     assert only_session(engine)[0].timestamp == datetime(2025, 1, 2, 14, tzinfo=UTC)
+
+
+def test_times_without_a_zone_are_in_the_configs(make_memory_engine, write):
+    engine = make_memory_engine({"timezone": "Asia/Tokyo", "recall": {"enabled": False}})
+    replay(engine, write(timed("2025-04-27 09:00")), user_id="u")
+    assert only_session(engine)[0].timestamp == datetime(2025, 4, 27, tzinfo=UTC)
 
 
 def test_one_clear_date_settles_the_others(engine, load):
