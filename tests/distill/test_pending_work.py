@@ -16,6 +16,7 @@ from llamamem.stores.simple import SimpleStore
 from llamamem.testing import ScriptedLLM
 from tests.distill.kit import deductibles, turn, turns, wait_for
 from tests.helpers import ROOT
+from tests.stores.rig import run_children
 
 SAID = turn("My deductible is $500")
 OFF = {"enabled": False}
@@ -117,6 +118,21 @@ def test_later_turns_cost_one_commit_each(store, start, model):
     for number in range(20):
         engine.add(SAID, "ann", f"session-{number % 3}")
     assert [user for method, user in store.calls if method == "commit"] == ["ann"] * 20
+
+
+@pytest.mark.parametrize("users", [1, 1000])
+def test_a_flush_costs_the_same_calls_for_each_session(users):
+    def calls_each(sessions):
+        store = WatchedStore()
+        with engine_on(store) as engine:
+            for number in range(sessions):
+                engine.add(SAID, f"user-{number % users}", f"session-{number}")
+            store.calls.clear()
+            engine.flush()
+            assert engine.status().facts.calls == sessions
+            return len(store.calls) / sessions
+
+    assert calls_each(80) <= 1.1 * calls_each(10)
 
 
 def test_what_was_written_with_no_model_is_found_by_an_engine_that_has_one(start):
@@ -334,3 +350,17 @@ def test_a_dead_process_leaves_no_lease_or_heartbeat_for_long(store, start, pass
     wait_for(lambda: "heartbeat:" in store.contents())
     alive.clear_dead()
     assert "lease:" in store.contents()
+
+
+def test_a_forked_child_does_its_own_background_work(tmp_path):
+    config = {"store": {"path": tmp_path}, "recall": OFF}
+    with create_engine(config, llm=ScriptedLLM(background=deductibles)) as engine:
+
+        def work(user):
+            engine.add(SAID, user)
+            engine.flush()
+
+        work("ann")
+        run_children(lambda: work("bob"))
+        assert engine.facts("bob")
+        assert engine.status().facts.calls == 2

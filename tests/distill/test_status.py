@@ -2,10 +2,10 @@
 
 import pytest
 
-from llamamem import StoreError, create_engine
+from llamamem import RecallError, StoreError, create_engine
 from llamamem.distill import status as task_status
 from llamamem.stores.simple import SimpleStore
-from llamamem.testing import ScriptedLLM
+from llamamem.testing import KeywordEmbedding, ScriptedLLM
 from tests.distill.kit import FACTS_ONLY, deductibles, turn, wait_for
 from tests.servers import PASSWORD, RedisServer
 
@@ -83,3 +83,17 @@ def test_usage_adds_up_across_restarts(engine_with):
     engine = engine_with(deductibles)
     each = [engine.status(user).facts.prompt_tokens for user in ("ann", "bob")]
     assert engine.status().facts.prompt_tokens == sum(each) > 0
+
+
+def test_indexing_that_keeps_failing_shows_its_cause_and_backlog(make_memory_engine):
+    class Down(KeywordEmbedding):
+        def get_text_embedding_batch(self, *arguments, **options):
+            raise ConnectionError
+
+    engine = make_memory_engine(embed_model=Down())
+    engine.add(SAID, "ann")
+    with pytest.raises(RecallError):
+        engine.flush()
+    status = engine.status()
+    assert (status.ok, status.index.pending, status.store.error) == (False, 1, None)
+    assert "ConnectionError" in status.index.error
