@@ -12,11 +12,6 @@ from tests.helpers import WAYS, WINDOW_ONLY, assert_valid_for_openai, roles, tex
 
 
 @pytest.fixture
-def paid():
-    return []
-
-
-@pytest.fixture
 def restart(open_on_store, paid):
     def pay(claim: str) -> str:
         paid.append(claim)

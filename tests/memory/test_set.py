@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llama_index.core.llms import ChatMessage
 
-from llamamem import create_engine
+from llamamem import InputError, create_engine
 from tests.helpers import WINDOW_ONLY, assistant, calls, result, texts, turns, user
 
 NEW = [ChatMessage("new"), ChatMessage("newer", role="assistant")]
@@ -133,3 +133,28 @@ def test_setting_an_empty_window_keeps_the_state(memory_engine):
     session.state["customer"] = "C1"
     session.memory.set(session.memory.get())
     assert session.state == {"customer": "C1"}
+
+
+@pytest.mark.parametrize("position", [0, 1, 2, 3, 10, 11, 78, 79])
+@pytest.mark.parametrize("change", ["edit", "remove", "remove the turn"])
+@pytest.mark.parametrize("read", ["get_all", "get"])
+def test_an_edit_is_applied_or_refused(make_memory_engine, position, change, read):
+    engine = make_memory_engine({**WINDOW_ONLY, "window": {"token_limit": 400}})
+    engine.add(turns(40), "a")
+    memory = engine.session("a").memory
+    before, history = texts(memory.get_all()), getattr(memory, read)()
+    older = before[: len(before) - len(history)]
+    position = position if position < 70 else position - 80 + len(history)
+    if change == "edit":
+        history[position].content = "redacted"
+    elif change == "remove":
+        del history[position]
+    else:  # Without its first or last turn, it would be an ordinary window.
+        del history[4:6]
+    try:
+        memory.set(history)
+    except InputError:
+        assert texts(memory.get_all()) == before
+        assert position >= len(history) - 2 or change == "remove the turn"
+    else:
+        assert texts(memory.get_all()) == older + texts(history)
