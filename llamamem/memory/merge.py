@@ -9,7 +9,7 @@ from llamamem.memory.repair import CUT_NOTE, EMPTY_QUESTION, OUR_CALL_PREFIX, is
 from llamamem.memory.shorten import SHORTENED_NOTE
 from llamamem.models.attachments import without_marks
 from llamamem.records.markup import defuse, without_sections
-from llamamem.records.message import Message, text_block, with_blocks
+from llamamem.records.message import Message, split_turns, text_block, with_blocks
 from llamamem.repository.fence import Fence
 from llamamem.repository.retrying import until_committed
 from llamamem.repository.session_log import SessionLog
@@ -25,6 +25,11 @@ def store_history(
 ) -> None:
     """Store what `merge` makes of the session and `given`."""
     own = [kept for message in given if (kept := _without_additions(message))]
+    *earlier, newest = split_turns(own) or [[]]
+    if any(map(_is_shortened, chain.from_iterable(earlier))):
+        # Such a turn came from a prompt, so it is stored, and the history is no replacement.
+        whole = [turn for turn in earlier if not any(map(_is_shortened, turn))]
+        own, may_replace = [*chain.from_iterable(whole), *newest], False
 
     def attempt() -> None:
         stored = log.read()
@@ -150,6 +155,11 @@ def _keys(units: Sequence[Unit], texts: Sequence[str]) -> list[Key]:
             question = text
         keys.append((question, None if _is_question(unit) else text))
     return keys
+
+
+def _is_shortened(message: Message) -> bool:
+    is_spoken = message.role != "tool" and not message.tool_calls
+    return is_spoken and SHORTENED_NOTE.lstrip() in message.text
 
 
 def _unshortened(text: str, known: Sequence[str]) -> str:

@@ -103,7 +103,8 @@ def waiting_on_others() -> Iterator[None]:
             yield
 
 
+# With the embedder's threads and the loops', these keep a process under 64.
 # For the store and local recall, which are done in milliseconds.
 QUICK = ThreadPool("store", 6)
 # For what may wait on others for long: plain tools, and models that have only sync methods.
-SLOW = ThreadPool("calls", 50)
+SLOW = ThreadPool("calls", 42)

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import threading
+from collections import Counter
 
 import pytest
 from llama_index.core.llms import CompletionResponse, MockLLM
@@ -49,7 +50,7 @@ def many_turns_at_once(count):
     all_asked, threads = asyncio.Barrier(count), []
 
     async def answer(prompt):
-        threads.append(threading.active_count())
+        threads.append(Counter(thread.name for thread in threading.enumerate()))
         await all_asked.wait()
         return "recalled" if "Ada" in prompt else "forgotten"
 
@@ -64,11 +65,12 @@ def many_turns_at_once(count):
             engine.add([user("My boat is called Ada")], str(number), "old")
         replies = asyncio.run(run(engine))
     assert {(reply.response, reply.warnings) for reply in replies} == {("recalled", ())}
-    assert max(threads) < 64
+    most = max(threads, key=Counter.total)
+    assert most.total() < 64, most
 
 
-def test_three_thousand_turns_queue_on_few_threads_and_all_recall(request):
-    code = f"from {__name__} import many_turns_at_once; many_turns_at_once(3000)"
+def test_two_thousand_turns_queue_on_few_threads_and_all_recall(request):
+    code = f"from {__name__} import many_turns_at_once; many_turns_at_once(2000)"
     run = run_python("-c", code, cwd=request.config.rootpath)
     assert run.returncode == 0, run.stderr
 

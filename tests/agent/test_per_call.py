@@ -8,6 +8,7 @@ from llama_index.core import VectorStoreIndex
 from llama_index.core.agent.workflow import AgentStream, ToolCall, ToolCallResult
 from llama_index.core.base.base_retriever import BaseRetriever
 from llama_index.core.llms import ChatMessage, DocumentBlock, MockLLM, TextBlock
+from llama_index.core.retrievers import VectorIndexRetriever
 from llama_index.core.schema import TextNode
 from llama_index.core.tools import QueryEngineTool, RetrieverTool
 from llama_index.core.workflow import Context, Event
@@ -156,7 +157,7 @@ def test_a_retrievers_passages_have_their_own_budget(open_on_store, scripted_llm
 @pytest.mark.parametrize("kind", ["retriever", "query engine"])
 def test_document_tools_cite_and_are_not_remembered(memory_engine, scripted_llm, index, ask, kind):
     if kind == "retriever":
-        policy = RetrieverTool.from_defaults(index.as_retriever(similarity_top_k=1), name="policy")
+        policy = RetrieverTool.from_defaults(VectorIndexRetriever(index, node_ids=["hail"]), name="policy")
     else:
         query_engine = index.as_query_engine(llm=MockLLM(), similarity_top_k=1)
         policy = QueryEngineTool.from_defaults(query_engine, name="policy")

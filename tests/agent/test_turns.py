@@ -212,11 +212,11 @@ def test_sync_calls_work_inside_a_running_loop(memory_engine):
 
 
 def test_async_turns_overlap_and_a_cancelled_one_stores_nothing(memory_engine, scripted_llm):
-    all_asked, release = threading.Barrier(51, timeout=30), threading.Event()
-    scripted_llm.say(*[lambda _: f"{all_asked.wait()} {release.wait(30)}"] * 50)
+    all_asked, release = threading.Barrier(31, timeout=30), threading.Event()
+    scripted_llm.say(*[lambda _: f"{all_asked.wait()} {release.wait(30)}"] * 30)
 
     async def ask():
-        tasks = [asyncio.create_task(memory_engine.session(str(n)).achat("Hi")) for n in range(50)]
+        tasks = [asyncio.create_task(memory_engine.session(str(n)).achat("Hi")) for n in range(30)]
         await asyncio.to_thread(all_asked.wait)
         tasks[0].cancel()
         await asyncio.wait(tasks[:1])
@@ -224,7 +224,7 @@ def test_async_turns_overlap_and_a_cancelled_one_stores_nothing(memory_engine, s
         await asyncio.gather(*tasks[1:])
 
     asyncio.run(ask())
-    assert sorted(map(int, memory_engine.users())) == list(range(1, 50))
+    assert sorted(map(int, memory_engine.users())) == list(range(1, 30))
 
 
 @pytest.mark.parametrize("repl", ["chat_repl", "streaming_chat_repl"])
