@@ -15,7 +15,7 @@ from llamamem.records.convert import to_message
 from llamamem.records.message import Message
 from llamamem.repository.open_turn import Superseded
 from llamamem.runtime.loops import HOME
-from llamamem.runtime.pools import QUICK, waiting_on_others
+from llamamem.runtime.pools import QUICK
 
 # After the last event.
 END = object()
@@ -57,8 +57,7 @@ class TurnStream:
             arrived = threading.Event()
             self._wake = arrived.set
             if not self._events:
-                with waiting_on_others():
-                    arrived.wait()
+                arrived.wait()
         return self._take()
 
     async def anext(self) -> object:

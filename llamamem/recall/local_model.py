@@ -20,7 +20,7 @@ from llamamem.recall.embedding import Embedder, ModelMissing
 from llamamem.records.vectors import text_key
 from llamamem.runtime.cache import Cache
 from llamamem.runtime.forking import restart_after_fork
-from llamamem.runtime.pools import SLOW, waiting_on_others
+from llamamem.runtime.pools import SLOW
 
 if TYPE_CHECKING:
     from fastembed import TextEmbedding
@@ -124,8 +124,7 @@ class _Models:
                 self._downloads[name] = download, began
         left = None if patience is None else began + patience - time.monotonic()
         if left is None or left > 0:
-            with waiting_on_others():
-                wait([download], left)
+            wait([download], left)
         if not download.done():
             raise ModelMissing(name, "is still being downloaded")
         with self._lock:

@@ -9,7 +9,6 @@ from typing import Any
 
 from llamamem.errors import LlamaMemError
 from llamamem.runtime.forking import restart_after_fork
-from llamamem.runtime.pools import waiting_on_others
 
 
 class LastingLoop:
@@ -49,8 +48,7 @@ class LastingLoop:
             raise LlamaMemError("this call would block its own event loop; await its async twin")
         outcome = self.start(work)
         try:
-            with waiting_on_others():
-                return outcome.result()
+            return outcome.result()
         finally:
             outcome.cancel()
 

@@ -4,17 +4,22 @@ There are two pools, so that slow tools cannot starve the store. Work past a poo
 """
 
 import asyncio
-import contextvars
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
 from functools import partial
+from typing import Any
 
 from llamamem.runtime.forking import restart_after_fork
 
-_current = threading.local()
+RESERVE_THREADS = 3
+
+# The pooled jobs on whose behalf the current code runs. They may be waiting for it.
+_outer_jobs: ContextVar[tuple[tuple[ThreadPool, Future[Any]], ...]] = ContextVar(
+    "llamamem_jobs", default=()
+)
 
 
 class ThreadPool:
@@ -29,48 +34,46 @@ class ThreadPool:
         """Forget the parent's threads and their work."""
         self._has_work = threading.Condition(threading.Lock())
         self._jobs: deque[Callable[[], None]] = deque()
-        self._threads = self._idle = self._stand_ins = 0
+        self._threads = self._idle = 0
+        self._reserve: ThreadPool | None = None
 
     def submit[**P, T](self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Run `work` with the caller's context variables. Cancelling drops it if not yet begun."""
-        outcome: Future[T] = Future()
-        in_context = partial(contextvars.copy_context().run, work, *args, **kwargs)
-        job = partial(_settle, outcome, in_context)
+        outer = tuple(job for job in _outer_jobs.get() if not job[1].done())
+        outcome: Future[Any] = Future()
+        context = copy_context()
+        context.run(_outer_jobs.set, (*outer, (self, outcome)))
+        job = partial(_settle, outcome, partial(context.run, work, *args, **kwargs))
         with self._has_work:
-            self._jobs.append(job)
-            self._has_work.notify()
-            try:
-                self._grow()
-            except RuntimeError:  # The system has no thread to spare.
-                if not self._threads:
-                    self._jobs.remove(job)
-                    raise
-        return outcome
+            is_full = len(self._jobs) >= self._idle + self._size - self._threads
+            if not (is_full and any(pool is self for pool, _ in outer)):
+                self._enqueue(job)
+                return outcome
+            # Every thread may be waiting for work like this, as tools that ask other agents do.
+            reserve = self._reserve = self._reserve or ThreadPool(self._name, RESERVE_THREADS)
+        return reserve.submit(work, *args, **kwargs)
 
     async def run[**P, T](self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Await `work` on one of the pool's threads."""
         return await asyncio.wrap_future(self.submit(work, *args, **kwargs))
 
-    @contextmanager
-    def _with_stand_in(self) -> Iterator[None]:
-        with self._has_work:
-            self._stand_ins += 1
-        try:
-            with self._has_work:
-                self._grow()
-            yield
-        finally:
-            with self._has_work:
-                self._stand_ins -= 1
-
-    def _grow(self) -> None:
-        if len(self._jobs) > self._idle and self._threads < self._size + self._stand_ins:
-            threading.Thread(target=self._serve, name=f"llamamem {self._name}", daemon=True).start()
-            self._threads += 1
-            self._idle += 1
+    def _enqueue(self, job: Callable[[], None]) -> None:
+        if len(self._jobs) >= self._idle and self._threads < self._size:
+            thread = threading.Thread(
+                target=self._serve, name=f"llamamem {self._name}", daemon=True
+            )
+            try:
+                thread.start()
+            except RuntimeError:  # The system has no thread to spare.
+                if not self._threads:
+                    raise
+            else:
+                self._threads += 1
+                self._idle += 1
+        self._jobs.append(job)
+        self._has_work.notify()
 
     def _serve(self) -> None:
-        _current.pool = self
         while True:
             with self._has_work:
                 self._has_work.wait_for(lambda: self._jobs)
@@ -79,9 +82,6 @@ class ThreadPool:
             job()
             del job  # It may hold a user's text.
             with self._has_work:
-                if self._threads > self._size + self._stand_ins:
-                    self._threads -= 1
-                    return
                 self._idle += 1
 
 
@@ -93,18 +93,8 @@ def _settle[T](outcome: Future[T], work: Callable[[], T]) -> None:
             outcome.set_exception(error)
 
 
-@contextmanager
-def waiting_on_others() -> Iterator[None]:
-    """Wrap a wait for other pooled work. Without it, a pool full of such waits would hang."""
-    if (pool := getattr(_current, "pool", None)) is None:
-        yield
-    else:
-        with pool._with_stand_in():
-            yield
-
-
 # With the embedder's threads and the loops', these keep a process under 64.
 # For the store and local recall, which are done in milliseconds.
 QUICK = ThreadPool("store", 6)
 # For what may wait on others for long: plain tools, and models that have only sync methods.
-SLOW = ThreadPool("calls", 42)
+SLOW = ThreadPool("calls", 40)

@@ -157,7 +157,9 @@ def test_a_retrievers_passages_have_their_own_budget(open_on_store, scripted_llm
 @pytest.mark.parametrize("kind", ["retriever", "query engine"])
 def test_document_tools_cite_and_are_not_remembered(memory_engine, scripted_llm, index, ask, kind):
     if kind == "retriever":
-        policy = RetrieverTool.from_defaults(VectorIndexRetriever(index, node_ids=["hail"]), name="policy")
+        policy = RetrieverTool.from_defaults(
+            VectorIndexRetriever(index, node_ids=["hail"]), name="policy"
+        )
     else:
         query_engine = index.as_query_engine(llm=MockLLM(), similarity_top_k=1)
         policy = QueryEngineTool.from_defaults(query_engine, name="policy")
@@ -176,7 +178,7 @@ def test_a_failing_retriever_fails_the_turn(memory_engine):
         def _retrieve(self, query_bundle):
             raise ConnectionError(query_bundle.query_str)
 
-    with pytest.raises(RecallError, match="retriever failed: ConnectionError$"):
+    with pytest.raises(RecallError, match=r"retriever failed: ConnectionError$"):
         memory_engine.session("a").chat("Hi", retriever=Down())
     assert memory_engine.users() == []
 
