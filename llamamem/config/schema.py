@@ -155,7 +155,7 @@ class RecallConfig(Section):
 class SummariesConfig(Section):
     enabled: bool = True
     token_limit: Count = 300
-    concurrency: Count = 128
+    concurrency: Count = 300
     model: str | None = None
     prompt: str | None = None
 
@@ -164,7 +164,7 @@ class FactsConfig(Section):
     enabled: bool = True
     max_facts: Count = 5
     idle: Seconds = 60
-    concurrency: Count = 64
+    concurrency: Count = 100
     model: str | None = None
     prompt: str | None = None
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from llamamem.distill.spending import Spending
 from llamamem.distill.status import StatusReader, TaskStatus, all_sessions
+from llamamem.distill.store_calls import StoreCalls
 from llamamem.distill.task import Task
 from llamamem.distill.task_runner import TaskRunner
 from llamamem.errors import LlamaMemError, StoreError
@@ -24,7 +25,6 @@ from llamamem.repository.pending_work import Visit
 from llamamem.repository.session_log import SessionLog, SessionLogs
 from llamamem.repository.tail import place
 from llamamem.runtime.loops import HOME
-from llamamem.runtime.pools import QUICK
 from llamamem.runtime.worker import Worker
 
 log = logging.getLogger("llamamem")
@@ -37,6 +37,8 @@ SWEEP_SECONDS = 120.0
 SESSIONS_AT_ONCE = 10_000
 # A user's quiet sessions are finished together, at most this many times in `facts.idle`.
 VISITS_PER_IDLE = 10
+# Visits are not urgent, so they leave most of the store's threads to replies.
+STORE_CALLS_AT_ONCE = 2
 
 
 class Distiller:
@@ -54,6 +56,7 @@ class Distiller:
         self._logs, self._pending_work = logs, logs.repository.pending_work
         self._enabled, self._idle_seconds = tasks, idle_seconds
         self._spending = Spending(logs.repository)
+        self._store = StoreCalls(STORE_CALLS_AT_ONCE)
         self._runners = [
             TaskRunner(task, concurrency, leases, self._spending)
             for task, concurrency in tasks.items()
@@ -151,7 +154,7 @@ class Distiller:
 
     async def _visit(self, owner: str) -> float | None:
         earlier = self._visits.pop(owner, None)
-        visit = await QUICK.run(self._pending_work.visit, owner, self._kinds, earlier)
+        visit = await self._store.run(self._pending_work.visit, owner, self._kinds, earlier)
         quiet_since = time.time() - self._idle_seconds
         active = {name: at for name, at in visit.sessions.items() if at > quiet_since}
         if earlier is None:  # Their writer may have died.
@@ -160,7 +163,7 @@ class Distiller:
                     self._sessions.schedule((runner, owner, name))
         await self._finish_sessions(visit, visit.sessions.keys() - active.keys())
         if not active:
-            is_done = await QUICK.run(self._pending_work.finish, visit, self._kinds)
+            is_done = await self._store.run(self._pending_work.finish, visit, self._kinds)
             return None if is_done else self._idle_seconds
         visit.sessions = active
         self._visits[owner] = visit
@@ -172,9 +175,9 @@ class Distiller:
             for owner in remaining:
                 if retry_failed:
                     await self._retry_failed(owner)
-                visit = await QUICK.run(self._pending_work.visit, owner, self._kinds)
+                visit = await self._store.run(self._pending_work.visit, owner, self._kinds)
                 await self._finish_sessions(visit, visit.sessions)
-                await QUICK.run(self._pending_work.finish, visit, self._kinds)
+                await self._store.run(self._pending_work.finish, visit, self._kinds)
 
         for runner in self._runners:
             runner.throttle.resume()
@@ -190,18 +193,18 @@ class Distiller:
             for runner in self._runners
             for session in sessions
         )
-        has_failures = await QUICK.run(self._has_failures, sessions)
+        has_failures = await self._store.run(self._has_failures, sessions)
         if has_failures:
-            await QUICK.run(self._pending_work.note_failure, visit.owner)
+            await self._store.run(self._pending_work.note_failure, visit.owner)
 
     async def _retry_failed(self, owner: str) -> None:
-        entry = await QUICK.run(self._pending_work.failed.entry, owner)
-        sessions = await QUICK.run(all_sessions, self._logs, owner)
+        entry = await self._store.run(self._pending_work.failed.entry, owner)
+        sessions = await self._store.run(all_sessions, self._logs, owner)
         await _together(
             runner.retry_failed(session) for runner in self._runners for session in sessions
         )
-        if not await QUICK.run(self._has_failures, sessions):
-            await QUICK.run(self._pending_work.failed.remove, owner, entry.version)
+        if not await self._store.run(self._has_failures, sessions):
+            await self._store.run(self._pending_work.failed.remove, owner, entry.version)
 
     def _has_failures(self, sessions: Sequence[SessionLog]) -> bool:
         """Of either kind, since another engine may make the one that this engine does not."""

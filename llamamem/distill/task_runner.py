@@ -10,6 +10,7 @@ from functools import partial
 from weakref import WeakValueDictionary
 
 from llamamem.distill.spending import Spending
+from llamamem.distill.store_calls import StoreCalls
 from llamamem.distill.task import Cursor, Finish, Task
 from llamamem.distill.throttle import Throttle
 from llamamem.errors import ErasedError, ModelError
@@ -22,14 +23,12 @@ from llamamem.repository.retrying import until_committed
 from llamamem.repository.session_log import SessionLog
 from llamamem.runtime.forking import restart_after_fork
 from llamamem.runtime.loops import HOME
-from llamamem.runtime.pools import QUICK
 from llamamem.runtime.tracing import span
 from llamamem.runtime.worker import describe
 
 log = logging.getLogger("llamamem")
 
-# So that a long backlog does not fill the store's queue, which replies share.
-CHECKS_AT_ONCE = 16
+STORE_CALLS_AT_ONCE = 16
 FIRST_POLL_SECONDS, LAST_POLL_SECONDS = 0.02, 1.0
 # Too many requests, unavailable, and Anthropic's "overloaded".
 OVERLOADED = (429, 503, 529)
@@ -55,6 +54,9 @@ class TaskRunner[B: Batch]:
     def __init__(self, task: Task[B], concurrency: int, leases: Leases, spending: Spending) -> None:
         self.task, self.concurrency = task, concurrency
         self._leases, self._spending = leases, spending
+        # Apart, so that a claimed batch does not wait behind the checks of thousands of sessions.
+        self._checks = StoreCalls(STORE_CALLS_AT_ONCE)
+        self._claimed = StoreCalls(STORE_CALLS_AT_ONCE)
         self._is_closed = False
         self.after_fork()
         restart_after_fork(self)
@@ -62,7 +64,6 @@ class TaskRunner[B: Batch]:
     def after_fork(self) -> None:
         """Forget what belongs to the parent's event loop."""
         self.throttle = Throttle(self.concurrency)
-        self._checks = asyncio.Semaphore(CHECKS_AT_ONCE)
         self._queues: WeakValueDictionary[LeaseKey, asyncio.Lock] = WeakValueDictionary()
         self._calls: set[asyncio.Task[bool]] = set()
         # What is holding the work up, until a batch next succeeds.
@@ -94,8 +95,7 @@ class TaskRunner[B: Batch]:
             return None
 
         async with self._queue(session):
-            async with self._checks:
-                failures = await QUICK.run(self.task.failed_batches, session)
+            failures = await self._checks.run(self.task.failed_batches, session)
             for _, failed in failures:
                 await self._do(session, partial(choose, failed.id))
 
@@ -122,9 +122,8 @@ class TaskRunner[B: Batch]:
         """Do the chosen batch, or return False if there is none."""
         poll = FIRST_POLL_SECONDS
         while not self._is_closed:
-            async with self._checks:
-                if await QUICK.run(choose) is None:
-                    return False
+            if await self._checks.run(choose) is None:
+                return False
             await self.throttle.enter()
             # In a task of its own, so that a call that is paid for outlives a flush that fails.
             call = asyncio.create_task(self._claim_and_do(session, choose))
@@ -152,7 +151,7 @@ class TaskRunner[B: Batch]:
     async def _claim_and_do(self, session: SessionLog, choose: _Choose[B]) -> bool:
         """False if the lease is taken."""
         key, started = self._key(session), time.monotonic()
-        if self._is_closed or not await QUICK.run(self._leases.try_acquire, key):
+        if self._is_closed or not await self._claimed.run(self._leases.try_acquire, key):
             return False
         try:
             with suppress(ErasedError):
@@ -161,15 +160,15 @@ class TaskRunner[B: Batch]:
             self.throttle.failed(started, error.retry_after)
             raise
         finally:
-            await QUICK.run(self._leases.release, key)
+            await self._claimed.run(self._leases.release, key)
         self.delayed_by = None
         return True
 
     async def _distill(self, session: SessionLog, choose: _Choose[B]) -> None:
         sessions_read = None if self.task.one_per_user else [session.session_id]
-        fence = await QUICK.run(Fence, session.repository, session.owner, sessions_read)
+        fence = await self._claimed.run(Fence, session.repository, session.owner, sessions_read)
         # Chosen again, since the lease's last holder may have done it.
-        if (job := await QUICK.run(choose)) is None:
+        if (job := await self._claimed.run(choose)) is None:
             return
 
         def is_wanted() -> bool:
@@ -177,8 +176,12 @@ class TaskRunner[B: Batch]:
             return self._place_for(job) is not None
 
         with span(self.task.kind.name) as counts:
-            finish = await self.task.distill(job.cursor, job.batch, partial(QUICK.run, is_wanted))
-            record = await QUICK.run(until_committed, partial(self._commit, job, finish, fence))
+            finish = await self.task.distill(
+                job.cursor, job.batch, partial(self._claimed.run, is_wanted)
+            )
+            record = await self._claimed.run(
+                until_committed, partial(self._commit, job, finish, fence)
+            )
             counts["messages"] = len(job.batch)
             if record:
                 counts["prompt_tokens"] = record.usage.prompt_tokens

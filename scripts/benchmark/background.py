@@ -24,6 +24,8 @@ MAX_SESSIONS_OF_ONE_USER = 800
 BUSY_SESSIONS = 300
 BUSY_SECONDS = 90
 MODEL_SECONDS = 2.0
+# Long replies, so that each session outgrows its window early in the run.
+RESPONSES_PER_REPLY = 10
 NO_RECALL = {"enabled": False}
 
 
@@ -123,7 +125,7 @@ def _flush(bench: Bench, name: str, sessions: int, users: int) -> tuple[float, i
 
 
 def keeping_up(bench: Bench) -> Iterator[Table]:
-    sessions, seconds = bench.size(BUSY_SESSIONS), bench.size(BUSY_SECONDS, least=1)
+    sessions, seconds = bench.size(BUSY_SESSIONS), bench.size(BUSY_SECONDS, least=30)
     past_the_window: list[bool] = []  # For each such prompt: whether it had a summary.
     running, peak = 0, 0
 
@@ -131,7 +133,7 @@ def keeping_up(bench: Bench) -> Iterator[Table]:
         if "Turn 0." not in prompt:
             past_the_window.append("<conversation_summary>" in prompt)
         await asyncio.sleep(MODEL_SECONDS)
-        return " ".join(bench.chatter.response() for _ in range(3))
+        return " ".join(bench.chatter.response() for _ in range(RESPONSES_PER_REPLY))
 
     async def distill(prompt: SentPrompt) -> dict[str, object]:
         nonlocal running, peak
@@ -169,4 +171,5 @@ def keeping_up(bench: Bench) -> Iterator[Table]:
         ],
         "The file store, the default window and concurrency, and no recall. Each session asks again"
         " as soon as it is answered.",
+        [] if past_the_window else ["no session outgrew its window, so the run shows nothing"],
     )

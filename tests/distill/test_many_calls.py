@@ -65,19 +65,17 @@ def test_four_workers_pay_for_sixty_batches_once(open_on_store):
     assert (status.pending, status.calls) == (0, 60)
 
 
-def test_by_default_over_a_hundred_summaries_are_made_at_once_with_no_thread_each(
-    make_memory_engine, monkeypatch
-):
+def test_a_hundred_summaries_are_made_at_once_with_no_thread_each(make_memory_engine, monkeypatch):
     monkeypatch.setattr(service, "NOTICE_SECONDS", 0)
     gate, threads = Gate(reply=notes()), threading.active_count()
-    engine = make_memory_engine(SUMMARIES_ONLY, llm=gate)
-    for number in range(140):
+    engine = make_memory_engine({**SUMMARIES_ONLY, "summaries": {"concurrency": 100}}, llm=gate)
+    for number in range(110):
         engine.add(turns(14), "ann", f"session-{number}")
-    wait_for(lambda: gate.running == engine.config.summaries.concurrency == 128)
+    wait_for(lambda: gate.running == 100)
     assert threading.active_count() - threads < 10
     engine.close()
     wait_for(lambda: gate.running == 0)
-    assert gate.peak == 128
+    assert gate.peak == 100
 
 
 @pytest.mark.parametrize(("users", "expected"), [(12, 5), (2, 2)])
