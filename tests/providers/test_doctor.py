@@ -50,6 +50,7 @@ def test_a_sound_set_up_passes_and_is_left_as_it_was(doctor, scripted_server):
         ({"llm": {"class": "no.Such", "model": "m"}}, "model", "Install"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Api key is used with an insecure connection")
 def test_each_failure_is_named_with_what_to_do(doctor, config, part, advice):
     config = json.loads(json.dumps(config).replace("{dead}", f"127.0.0.1:{free_port()}"))
     result = doctor("--json", **config)
