@@ -19,7 +19,7 @@ from llamamem.records.derived import (
     resolve_facts,
 )
 from llamamem.records.message import Message, count_blocks
-from llamamem.records.prompt import PromptRecord
+from llamamem.records.prompt import Pointer, PromptRecord
 from llamamem.records.session import Approval, SessionDetails
 from llamamem.records.turns import in_turn_order
 from llamamem.repository.core import Repository
@@ -45,6 +45,7 @@ type Records = dict[ListId[Any], list[Any]]
 
 _EXPORTED = (MESSAGES, STATE, SUMMARIES, FACTS, PROMPTS, DETAILS, APPROVALS)
 _EDITS = FACT_EDITS.of()
+_POINTER_FIELDS = sum(field.required for field in msgspec.structs.fields(Pointer))
 
 
 class SessionArchive(msgspec.Struct):
@@ -87,7 +88,13 @@ def export(repository: Repository, owner: str) -> dict[str, Any]:
     # For people to read. A restore works them out again from the batches and edits.
     facts = resolve_facts({it.session_id: it.fact_batches for it in sessions}, archive.fact_edits)
     data = msgspec.structs.asdict(archive) | {"facts": facts}
-    return dict(json.loads(json.dumps(msgspec.to_builtins(data))))  # As a saved copy would be.
+    saved = dict(json.loads(json.dumps(msgspec.to_builtins(data))))  # As a saved copy would be.
+    for record in (it for session in saved["sessions"] for it in session["prompts"]):
+        for pointer in (*record.get("recalled", ()), *record.get("missed", ())):
+            # Fields at their defaults are left out, which msgspec does not do for arrays.
+            while len(pointer) > _POINTER_FIELDS and not pointer[-1] and pointer[-1] != "":
+                pointer.pop()
+    return saved
 
 
 def counts_of(data: Mapping[str, Any]) -> dict[str, int]:

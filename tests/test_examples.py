@@ -1,12 +1,16 @@
+import json
+import re
 import subprocess
 import sys
+import uuid
+from contextlib import contextmanager
 
 import httpx
 import pytest
 
 from llamamem.testing import HttpError, call
 from tests.helpers import ROOT, run_python, sent_text
-from tests.servers import free_port, wait_until
+from tests.servers import RedisServer, free_port, wait_until
 
 pytestmark = pytest.mark.usefixtures("workplace")
 
@@ -34,33 +38,64 @@ def test_stock_agent(scripted_server):
     assert "$6,000 saved" in sent_text(scripted_server.prompts[1])
 
 
-@pytest.fixture
-def service(redis_url, monkeypatch, workplace):
-    monkeypatch.setenv("REDIS_URL", redis_url)
+@contextmanager
+def claims_service(workplace):
     port, log = free_port(), workplace / "uvicorn.log"
-    command = [sys.executable, "-m", "uvicorn", "scripts.examples.chat_service:app"]
+    command = [sys.executable, "-m", "uvicorn", "scripts.examples.claims_service:app"]
     command += ["--app-dir", ROOT, "--workers", "2", "--port", str(port)]
     command += ["--timeout-worker-healthcheck", "60"]
     with log.open("w") as output, subprocess.Popen(command, stderr=output) as server:
         try:
             wait_until(lambda: log.read_text().count("startup complete") == 2, 120)
-            yield f"http://127.0.0.1:{port}"
+            # Each request is on a new connection, which either worker may take.
+            headers = {"X-User": "dana", "Connection": "close"}
+            with httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers) as client:
+                client.timeout = 60
+                yield client
         finally:
             server.terminate()
 
 
-def test_chat_service_with_two_workers(service, scripted_server):
-    def ask(session_id, message, user_id="service-user"):
-        url, headers = f"{service}/sessions/{session_id}", {"X-User": user_id}
-        return httpx.post(url, json={"message": message}, headers=headers, timeout=60)
+def events(response):
+    found = re.findall(r"event: (\w+)\ndata: (.*)", response.raise_for_status().text)
+    return [(name, json.loads(data)) for name, data in found]
 
-    scripted_server.say("Nice to hear that.", HttpError(400))
-    assert ask("first", "My boat is called Ada").text == "Nice to hear that."
-    assert ask("first", "Hello?").status_code == 503
-    for number in range(8):  # Each on a new connection, which either worker may take.
-        assert ask(f"later{number}", "What is my boat called?").text == "OK."
-        assert "called Ada" in sent_text(scripted_server.prompts[-1])
-    ask("first", "What is my boat called?", "stranger")
-    assert "Ada" not in sent_text(scripted_server.prompts[-1])
-    receipt = httpx.delete(f"{service}/me", headers={"X-User": "service-user"}, timeout=60).json()
-    assert receipt["messages"] == 18
+
+def test_claims_service_with_two_workers_and_a_restart(workplace, scripted_server, monkeypatch):
+    def ask(path, message):
+        return client.post(path, json={"message": message})
+
+    with RedisServer() as redis:
+        monkeypatch.setenv("REDIS_URL", redis.url)
+        with claims_service(workplace) as client:
+            for insurer, deductible in [("acme", "$750"), ("birch", "$1,200")]:
+                *_, (_, done) = events(ask(f"/{insurer}/sessions/may", "Is hail damage covered?"))
+                assert deductible in done["citations"][0]["text"]
+                assert deductible in sent_text(scripted_server.prompts[-1])
+
+            ask("/acme/sessions/may", "My boat is called Ada")
+            for insurer in ["acme", "birch"] * 3:
+                ask(f"/{insurer}/sessions/{uuid.uuid4()}", "What is my boat called?")
+                assert ("Ada" in sent_text(scripted_server.prompts[-1])) == (insurer == "acme")
+
+            scripted_server.say(HttpError(400))
+            assert events(ask("/acme/sessions/june", "Hello?"))[0][0] == "error"
+            scripted_server.say(*(call(it, claim_id="CLM-1") for it in ("find_claim", "pay_claim")))
+            seen = events(ask("/acme/sessions/june", "Please pay CLM-1"))
+            assert [name for name, _ in seen] == ["tool", "progress", "result", "done"]
+            assert not (workplace / "payments.sqlite3").exists()
+
+        with claims_service(workplace) as client:
+            (pending,) = client.get("/acme/sessions/june").json()["pending"]
+            assert [pending] == seen[-1][1]["pending"]
+            approval = [{"call_id": pending["id"], "is_approved": True}]
+            assert ask("/birch/sessions/june", approval).status_code == 400
+            assert ("result", "Paid $1250 for CLM-1.") in events(
+                ask("/acme/sessions/june", approval)
+            )
+            assert ask("/acme/sessions/june", approval).status_code == 400
+            page = client.get("/acme/sessions/june", params={"limit": 2}).json()["messages"]
+            assert [it["text"] for it in page] == ["Paid $1250 for CLM-1.", "OK."]
+            assert client.get("/acme/sessions").json()[-1]["session_id"] == "june"
+            assert client.delete("/acme/me").json()["sessions"] == 5
+            assert len(client.get("/birch/sessions").json()) == 4
