@@ -23,12 +23,13 @@ from llamamem.repository.retrying import until_committed
 from llamamem.repository.session_log import SessionLog
 from llamamem.runtime.forking import restart_after_fork
 from llamamem.runtime.loops import HOME
+from llamamem.runtime.pools import QUICK
 from llamamem.runtime.tracing import span
 from llamamem.runtime.worker import describe
 
 log = logging.getLogger("llamamem")
 
-STORE_CALLS_AT_ONCE = 16
+BACKLOG_CHECKS_AT_ONCE = 8
 FIRST_POLL_SECONDS, LAST_POLL_SECONDS = 0.02, 1.0
 # Too many requests, unavailable, and Anthropic's "overloaded".
 OVERLOADED = (429, 503, 529)
@@ -54,9 +55,7 @@ class TaskRunner[B: Batch]:
     def __init__(self, task: Task[B], concurrency: int, leases: Leases, spending: Spending) -> None:
         self.task, self.concurrency = task, concurrency
         self._leases, self._spending = leases, spending
-        # Apart, so that a claimed batch does not wait behind the checks of thousands of sessions.
-        self._checks = StoreCalls(STORE_CALLS_AT_ONCE)
-        self._claimed = StoreCalls(STORE_CALLS_AT_ONCE)
+        self._backlog_checks = StoreCalls(BACKLOG_CHECKS_AT_ONCE)
         self._is_closed = False
         self.after_fork()
         restart_after_fork(self)
@@ -82,7 +81,7 @@ class TaskRunner[B: Batch]:
             return _Job(cursor, batch) if batch else None
 
         async with self._queue(session):
-            while await self._do(session, choose):
+            while await self._do(session, choose, is_urgent=not finishing):
                 pass
 
     async def retry_failed(self, session: SessionLog) -> None:
@@ -95,9 +94,9 @@ class TaskRunner[B: Batch]:
             return None
 
         async with self._queue(session):
-            failures = await self._checks.run(self.task.failed_batches, session)
+            failures = await self._backlog_checks.run(self.task.failed_batches, session)
             for _, failed in failures:
-                await self._do(session, partial(choose, failed.id))
+                await self._do(session, partial(choose, failed.id), is_urgent=False)
 
     def close(self) -> None:
         """Cancel the calls in flight. The next start makes them again."""
@@ -118,11 +117,13 @@ class TaskRunner[B: Batch]:
         """Keeps this process's callers in order, so that only one of them polls for the lease."""
         return self._queues.setdefault(self._key(session), asyncio.Lock())
 
-    async def _do(self, session: SessionLog, choose: _Choose[B]) -> bool:
+    async def _do(self, session: SessionLog, choose: _Choose[B], is_urgent: bool) -> bool:
         """Do the chosen batch, or return False if there is none."""
+        # A busy session queues on equal terms with replies, or under load it would fall behind.
+        checks = QUICK if is_urgent else self._backlog_checks
         poll = FIRST_POLL_SECONDS
         while not self._is_closed:
-            if await self._checks.run(choose) is None:
+            if await checks.run(choose) is None:
                 return False
             await self.throttle.enter()
             # In a task of its own, so that a call that is paid for outlives a flush that fails.
@@ -151,7 +152,7 @@ class TaskRunner[B: Batch]:
     async def _claim_and_do(self, session: SessionLog, choose: _Choose[B]) -> bool:
         """False if the lease is taken."""
         key, started = self._key(session), time.monotonic()
-        if self._is_closed or not await self._claimed.run(self._leases.try_acquire, key):
+        if self._is_closed or not await QUICK.run(self._leases.try_acquire, key):
             return False
         try:
             with suppress(ErasedError):
@@ -160,15 +161,17 @@ class TaskRunner[B: Batch]:
             self.throttle.failed(started, error.retry_after)
             raise
         finally:
-            await self._claimed.run(self._leases.release, key)
+            await QUICK.run(self._leases.release, key)
         self.delayed_by = None
         return True
 
     async def _distill(self, session: SessionLog, choose: _Choose[B]) -> None:
         sessions_read = None if self.task.one_per_user else [session.session_id]
-        fence = await self._claimed.run(Fence, session.repository, session.owner, sessions_read)
         # Chosen again, since the lease's last holder may have done it.
-        if (job := await self._claimed.run(choose)) is None:
+        fence, job = await QUICK.run(
+            lambda: (Fence(session.repository, session.owner, sessions_read), choose())
+        )
+        if job is None:
             return
 
         def is_wanted() -> bool:
@@ -176,12 +179,8 @@ class TaskRunner[B: Batch]:
             return self._place_for(job) is not None
 
         with span(self.task.kind.name) as counts:
-            finish = await self.task.distill(
-                job.cursor, job.batch, partial(self._claimed.run, is_wanted)
-            )
-            record = await self._claimed.run(
-                until_committed, partial(self._commit, job, finish, fence)
-            )
+            finish = await self.task.distill(job.cursor, job.batch, partial(QUICK.run, is_wanted))
+            record = await QUICK.run(until_committed, partial(self._commit, job, finish, fence))
             counts["messages"] = len(job.batch)
             if record:
                 counts["prompt_tokens"] = record.usage.prompt_tokens
