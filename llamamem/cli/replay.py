@@ -14,6 +14,7 @@ import typer
 from llamamem.cli.common import (
     ConfigOption,
     JsonOption,
+    actor_or_login,
     console,
     errors,
     print_json,
@@ -135,7 +136,9 @@ def _load(
         config = config.with_changes(store={"type": "simple"})
     with create_engine(config) as engine:
         with showing_progress("Reading (kB)", 1000) as options["progress"]:
-            report = replay(engine, *paths, distill=distill, dry_run=dry_run, **options)
+            report = replay(
+                engine, *paths, distill=distill, dry_run=dry_run, actor=actor_or_login(), **options
+            )
         print_problems(report)
         if not as_json:
             print_loaded(report)

@@ -40,12 +40,14 @@ def replay(
     *paths: PathLike,
     distill: bool = False,
     dry_run: bool = False,
+    actor: str | None = None,
     **options: Unpack[ReadOptions],
 ) -> ReplayReport:
     """Store what is new in files, folders, archives or "-" (standard input).
 
     Bad records do not raise: the rest is loaded, and they are in the report's `problems`.
     No language model is called, now or later, unless `distill` asks for summaries and facts.
+    The audit log names `actor` for any export of llamamem's own that is restored.
     """
     if distill and not dry_run:
         engine.llm  # noqa: B018  Raises if no model is set, before anything is stored.
@@ -60,7 +62,7 @@ def replay(
             if facts := [it for it in batch if isinstance(it, RecordedFact)]:
                 _add_facts(engine, user_id, facts, dry_run, report)
             if isinstance(batch[-1], Export):
-                _restore(engine, user_id, batch[-1], report)
+                _restore(engine, user_id, batch[-1], actor, report)
     if report.problem_count:
         log.warning("replay left out bad records (%d); its report lists them", report.problem_count)
     if not dry_run:
@@ -123,9 +125,11 @@ def _add_facts(
         report.facts_added += FactBook(engine.repository).add_all(engine.owner(user_id), dated)
 
 
-def _restore(engine: Engine, user_id: str, export: Export, report: ReplayReport) -> None:
+def _restore(
+    engine: Engine, user_id: str, export: Export, actor: str | None, report: ReplayReport
+) -> None:
     with report.reporting(export.place):
-        added = engine.restore(export.data, user_id)
+        added = engine.restore(export.data, user_id, actor=actor)
         report.added += added
         report.already_stored -= added
         report.list_user(user_id)

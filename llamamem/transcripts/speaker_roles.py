@@ -15,7 +15,8 @@ _NAMES: dict[Role, str] = {
     "llm aiassistant virtualassistant support supportagent operator advisor coach rep "
     "representative staff a answer outbound outgoing grok deepseek perplexity cursor codex "
     "githubcopilot response reply output botresponse botreply botmessage airesponse aimessage "
-    "assistantresponse assistantmessage chatbotresponse modelresponse llmresponse",
+    "assistantresponse assistantmessage chatbotresponse modelresponse llmresponse "
+    "chatgptresponse clauderesponse geminiresponse",
     "tool": "tool function observation toolresult toolresponse functionresponse ipython",
     "system": "system developer",
 }

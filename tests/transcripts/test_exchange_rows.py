@@ -154,6 +154,7 @@ def test_columns_name_keys_and_paths_in_json(engine, load):
         {"s": [{"query": "Why?", "response": {"answer": "So.", "sources": []}}]},
         {"s": {"title": "Reasons", "messages": chat("Why?", "So.")["messages"]}},
         {"id": "s", "history": [["Why?", "So."]]},
+        {"id": "s", "history": [{"user": "Why?"}, {"bot": "So."}]},
         {"id": "s", "history": [["user", "Why?"], ["ai", "So."]]},
         {"id": "s", "history": [], "prompt": "Why?", "response": "So."},
     ],

@@ -21,6 +21,9 @@ SHOP = {"Inês": "user", "+351 912 000 000": "assistant"}
         "_**User**_\n\nOpen?\n\n---\n\n_**Agent (fast)**_\n\nAt nine.\n",
         "### 1. human — 2025-02-03 08:15\nOpen?\n### 2. assistant — 2025-02-03 08:16\nAt nine.",
         "User\nOpen?\n\nChatGPT\nAt nine.\n",
+        "# you asked\n\nOpen?\n\n---\n\n# chatgpt response\n\nAt nine.\n",
+        "## Turn 1\n### User\nOpen?\n### Assistant\nAt nine.\n## Turn 2\n",
+        "Q1: Open?\nA1: At nine.\n",
         "[USER] Open?\n[BOT] At nine.\n",
         "User Input: Open?\nBot Response: At nine.\n==========\n",
         "2025-02-03 08:15:00,123 - INFO - User: Open?\n2025-02-03 08:15:01,001 - INFO - Saved\n"
@@ -65,6 +68,20 @@ def test_the_note_about_a_misspelt_label_can_be_followed(engine, load):
     (note,) = load(text, dry_run=True).notes
     assert load(text, **hinted(note)).notes == []
     assert texts(engine) == [["a\nAssistance: needed", "c", "d"]]
+
+
+def test_a_plural_is_no_misspelling(engine, load):
+    load("**User**\nWho?\n**Bot**\nThese:\n**Users**\nAll of them")
+    assert texts(engine) == [["Who?", "These:\n**Users**\nAll of them"]]
+
+
+def test_a_time_counts_with_or_without_its_fraction(engine, load):
+    load("[2025-02-03 08:15:00]\nUser: a\nBot: b\n[2025-02-04 08:15:00.123]\nUser: c\n")
+    assert [(it.text, it.timestamp.day) for it in only_session(engine)] == [
+        ("a", 3),
+        ("b", 3),
+        ("c", 4),
+    ]
 
 
 def test_a_stranger_where_a_turn_is_missing_gets_a_note(engine, load):
@@ -122,7 +139,7 @@ def test_whatsapp(engine, load, stamp, picture):
         "Messages and calls are end-to-end encrypted. Tap to learn more.",
         "Inês: My list:\nUser: not a label\n",
         f"\u202a+351 912 000 000\u202c: {picture}",
-        "Inês changed their phone number",
+        'Inês changed the subject to "Order: 12"',
         "\u202a+351 912 000 000\u202c: Got it <This message was edited>",
     ]
     text = "".join(f"{stamp}{line}\n" for line in lines)

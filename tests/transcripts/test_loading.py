@@ -185,7 +185,8 @@ def test_an_export_is_restored(engine, load):
     export = engine.export("ann")
     engine.erase("ann")
     assert (load(export, None, dry_run=True).added, engine.users()) == (2, [])
-    report = load(export, user_id=None)
+    report = load(export, user_id=None, actor="clerk")
+    assert [it.actor for it in engine.audit("ann") if it.action == "restore"] == ["clerk"]
     assert (report.added, report.user_messages, session.state["step"]) == (2, 1, 2)
     assert load(export, user_id=None).already_stored == 2
 

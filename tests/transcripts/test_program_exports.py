@@ -259,6 +259,26 @@ def test_responses_that_name_the_one_before_are_one_conversation(engine, load):
     assert texts(engine) == [["Count", "", "1", "One"], ["Other", "Yes"]]
 
 
+def test_a_codex_session(engine, load):
+    def asked(text):
+        return {
+            "type": "message",
+            "role": "user",
+            "content": [{"type": "input_text", "text": text}],
+        }
+
+    events = [
+        ("session_meta", {"id": "s"}),
+        ("response_item", asked("<environment_context>zsh</environment_context>")),
+        ("response_item", asked("Fix it")),
+        ("event_msg", {"type": "user_message", "message": "Fix it"}),
+        ("response_item", *output("Fixed.")),
+    ]
+    log = jsonl(*({"timestamp": at("a"), "type": kind, "payload": it} for kind, it in events))
+    assert load(log).problems == []
+    assert texts(engine) == [["Fix it", "Fixed."]]
+
+
 MESSAGES = {"messages": [{"type": "human", "content": "a"}, {"type": "ai", "content": "b"}]}
 
 

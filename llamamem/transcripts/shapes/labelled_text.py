@@ -160,7 +160,7 @@ def _first_text(passage: _Passage) -> int:
 
 
 def _shape(time: str) -> str:
-    return re.sub(r"\w+", "0", time)
+    return re.sub(r"\w+", "0", re.sub(r"(?<=:\d\d)[.,]\d+", "", time))  # Fractions come and go.
 
 
 def _message(passage: _Passage, context: FileContext) -> Iterator[tuple[str, Json]]:

@@ -59,11 +59,15 @@ def is_message(value: object, context: FileContext) -> bool:
 
 
 def as_record(value: Any, context: FileContext) -> Any:
-    """A list of two strings is a speaker and their words, or else a question and its answer."""
+    """Spell out short forms: a speaker with their words, or a question with its answer."""
     if isinstance(value, dict):
         for name in context.fields.given.values():  # A name like `payload.body` is a path.
             if "." in name and name not in value:
                 value = value | _at_path(value, name)
+        if len(value) == 1:  # As in `{"bot": "Hello"}`.
+            ((speaker, text),) = value.items()
+            if isinstance(text, str) and context.roles.find(speaker):
+                return {"role": speaker, "content": text}
         return value
     match value:
         case [str(speaker), str(text)] if context.roles.find(speaker):

@@ -57,6 +57,9 @@ class TextLabels:
             raise InputError("no line starts with a speaker; name them, as in --role Dana=user")
         suspects = [it for it in strangers if counts[it.speaker] > 1 or self._has_title(it)]
         suspects += [it for it in unused if simplify(it.speaker) in self._speakers and it.style]
+        suspects += [
+            it for it in unused if self._fits(it) and self._roles.find(it.speaker) == "tool"
+        ]
         suspects += self._between_one_side(strangers)
         for speaker in list(dict.fromkeys(it.speaker for it in suspects))[:5]:
             self._context.note_once(
@@ -157,7 +160,7 @@ class TextLabels:
                 continue
             if name in self._speakers and label.style:
                 meant[index] = label
-            elif self._fits(label) and not self._roles.find(name):
+            elif self._fits(label) and not self._roles.find(name.removesuffix("s")):
                 for near in difflib.get_close_matches(name, names, n=1, cutoff=0.75):
                     meant[index] = label._replace(speaker=names[near])
         order = sorted((self.starts | meant).items())

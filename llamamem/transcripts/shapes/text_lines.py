@@ -20,8 +20,8 @@ _LABEL = re.compile(
     r"[*_]{0,3}(?:\s{0,3}(?P<colon>[:：])(?:[*_]{1,3}(?=\s))?|(?<=[\]>])(?=\s)|[^\w.?!,;]{0,10}$)"
 )
 # After a phone's time, a name can be anything, such as a number or an emoji.
-_CONTACT = re.compile(r"(?P<speaker>[^:\n]{1,60}):(?=\s)")
-_RULE = re.compile(r"\s*([-=_*~#─━═])(?: ?\1){2,}\s*")
+_CONTACT = re.compile(r"(?P<speaker>[^:\n\"“]{1,60}):(?=\s)")
+_RULE = re.compile(r"\s*([-=_*~#─━═])(?: ?\1){2,}\s*|#+ (?:Turn|Exchange|Message) #?\d+\s*")
 _CAPTION_WORD = "time|timestamp|date|session|conversation|chat|log|new|sent|start|started|at|on"
 _CAPTION = rf"(?:(?:{_CAPTION_WORD})[\W_]{{1,5}}){{0,5}}"
 _TIME_LINE = re.compile(rf"[\W_]{{0,60}}{_CAPTION}(?P<time>\w.{{2,43}}\w)[\W_]{{0,60}}", re.I)
@@ -76,7 +76,7 @@ def parse_line(number: int, line: str) -> TextLine:
     markup = re.sub(r"[^#*>\[<|`'-]", "", label["markup"]) + ("1" if label["count"] else "")
     return parsed._replace(
         time=parsed.time or (aside if is_time else ""),
-        speaker=label["speaker"].rstrip(" _"),
+        speaker=re.sub(r"(?<=^[QA])\d+$", "", label["speaker"].rstrip(" _")),  # Q1 is Q.
         style=markup + (":" if label["colon"] and "#" not in markup else ""),
         name="" if is_time else aside,
         rest=start[label.end() :].lstrip(" \t\xa0"),
@@ -84,7 +84,7 @@ def parse_line(number: int, line: str) -> TextLine:
 
 
 def is_rule(text: str) -> bool:
-    """Whether the line is a rule, such as `-----`."""
+    """Whether the line is a rule, such as `-----`, or a heading such as `## Turn 2`."""
     return bool(_RULE.fullmatch(text[:1000]))
 
 
