@@ -88,9 +88,11 @@ def load_fence(
     fence: str, repository: Repository, user_id: str, owner_of: Callable[[str], str]
 ) -> Fence:
     """The fence for a commit of this user's. Raises `ErasedError` if shared memory was erased."""
-    own, *shared = [
-        Fence(repository, owner_of(user), sessions, mark) for user, mark, sessions in _parse(fence)
-    ]
+    fences = []
+    for user, mark, sessions in _parse(fence):
+        fences.append(Fence(repository, owner_of(user), (), mark))
+        fences[-1].note_read(sessions)
+    own, *shared = fences
     if own.owner != owner_of(user_id):
         raise InputError("the fence is from another user's context")
     for other in shared:

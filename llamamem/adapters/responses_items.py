@@ -20,8 +20,12 @@ from llamamem.records.message import Block, Message, new_message
 type Item = dict[str, Any]
 
 ITEMS_KEY = "responses_items"
-# In a kept item: [the start of a data: URL, or nothing; the number of the block with the rest].
-_REFERENCE = "$block"
+# Forgetting and redaction take every value in metadata for somebody's words, and leave keys alone.
+# So the API's own labels are kept in keys: {"type": "message"} becomes {"$type=message": null}.
+_LABELS = {"type", "role", "status", "phase", "detail", "name", "model"}
+_LABELS |= {"id", "call_id", "response_id", "encrypted_content"}
+# {"$block=0": start} stands for the first block's content, after the start of any data: URL.
+_BLOCK = "$block="
 
 
 def to_records(items: Sequence[Item]) -> list[Message]:
@@ -44,10 +48,11 @@ def to_items(message: Message) -> list[Item]:
     """The items that a message came from, or else items that say the same."""
     if (kept := message.metadata.get(ITEMS_KEY)) is not None:
         return list(_with_text(kept, list(map(_content, message.blocks))))
-    return plain_items(message)
+    # A system message from elsewhere is never sent, as in `chat`.
+    return [] if message.role == "system" else _plain_items(message)
 
 
-def plain_items(message: Message) -> list[Item]:
+def _plain_items(message: Message) -> list[Item]:
     """Items that say what `message` says, with no provider's ids."""
     if len(message.blocks) == 1 and message.role != "tool" and message.text:
         return [{"role": message.role, "content": message.text}]
@@ -79,7 +84,8 @@ def _input_part(part: Item) -> Item:
 
 
 def _keeping(message: Message, items: list[Item]) -> Message:
-    if items == [{"role": message.role, "content": message.text}] and message.text:
+    is_plain = items == [{"role": message.role, "content": message.text}]
+    if is_plain and message.text and message.role != "system":
         return message
     kept = _without_text(items, list(map(_content, message.blocks)))
     return replace(message, metadata={**message.metadata, ITEMS_KEY: kept})
@@ -90,28 +96,38 @@ def _content(block: Block) -> object:
     return next((block[key] for key in keys if key in block), None)
 
 
-def _without_text(value: Any, contents: list[object], key: str = "") -> Any:
+def _without_text(value: Any, contents: list[object]) -> Any:
     match value:
         case dict():
-            return {name: _without_text(it, contents, name) for name, it in value.items()}
+            return dict(
+                (f"${key}={it}", None)
+                if key in _LABELS and isinstance(it, str)
+                else (key, _without_text(it, contents))
+                for key, it in value.items()
+            )
         case list():
-            return [_without_text(it, contents, key) for it in value]
-        case str() if key not in ("type", "role", "status", "name", "id", "call_id"):
-            if value in contents:
-                return {_REFERENCE: ["", contents.index(value)]}
-            head, comma, data = value.rpartition(",")
-            if head.startswith("data:") and data in contents:
-                return {_REFERENCE: [head + comma, contents.index(data)]}
+            return [_without_text(it, contents) for it in value]
+        case str() if value in contents:
+            return {f"{_BLOCK}{contents.index(value)}": ""}
+        case str() if value.startswith("data:"):
+            start, comma, data = value.rpartition(",")
+            if data in contents:
+                return {f"{_BLOCK}{contents.index(data)}": start + comma}
     return value
 
 
 def _with_text(value: Any, contents: list[object]) -> Any:
-    match value:
-        case dict() if _REFERENCE in value:
-            head, number = value[_REFERENCE]
-            return f"{head}{contents[number]}" if number < len(contents) else ""
-        case dict():
-            return {name: _with_text(it, contents) for name, it in value.items()}
-        case list():
-            return [_with_text(it, contents) for it in value]
-    return value
+    if isinstance(value, list):
+        return [_with_text(it, contents) for it in value]
+    if not isinstance(value, dict):
+        return value
+    restored = {}
+    for key, it in value.items():
+        name, is_marked, label = key[1:].partition("=")
+        if key.startswith(_BLOCK):
+            return f"{it}{contents[int(label)]}"
+        if key.startswith("$") and is_marked:
+            restored[name] = label
+        else:
+            restored[key] = _with_text(it, contents)
+    return restored

@@ -52,6 +52,8 @@ async def _caller(
     # A misspelt `tenant`, or a `dry_run` that is ignored, could erase the wrong data.
     if request.method != "GET" and (unknown := request.query_params.keys() - {"tenant"}):
         raise InputError(f"there is no query parameter {min(unknown)[:40]!r} here")
+    if len(request.query_params.multi_items()) > len(request.query_params):
+        raise InputError("a query parameter is given twice")
     return Caller.of(request, tenant)
 
 

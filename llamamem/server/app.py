@@ -23,10 +23,9 @@ from llamamem.server import chat_routes, memory_routes, privacy_routes
 from llamamem.server.access import Caller
 from llamamem.server.gate import PAGE_FILES, AsciiJSONResponse, Gate, problem
 from llamamem.server.mcp_tools import MemoryHolder, create_mcp_server
-from llamamem.server.problems import answer_error
+from llamamem.server.problems import answer_error, error_responses
 from llamamem.server.tokens import TOKEN_VARIABLE, TokenTable
 from llamamem.server.user_listing import UserListing
-from llamamem.server.views import ProblemView
 
 PAGE_FOLDER = Path(__file__).with_name("page")
 
@@ -83,9 +82,7 @@ def create_app(engine: Engine, *, closes_engine: bool = False) -> FastAPI:
             prefix="/v1",
             # The gate has checked the token. This puts it in the OpenAPI description.
             dependencies=[Depends(HTTPBearer())],
-            responses={
-                it: {"model": ProblemView} for it in (400, 401, 403, 404, 409, 413, 422, 503)
-            },
+            responses=error_responses(400, 401, 403, 404, 409, 413, 422, 503),
         )
     app.add_route("/mcp", _ForUserTokens(mcp_app), include_in_schema=False)  # type: ignore[arg-type]
     app.add_route("/", _page, include_in_schema=False)

@@ -49,7 +49,7 @@ class DecisionBody(RequestBody):
     reason: str = ""
     """For a refusal. The model is told."""
     arguments: dict[str, Any] | None = None
-    """What the decider saw. If given, the call must have exactly these."""
+    """What the decider saw. If given, the call must have exactly these, once masked."""
 
 
 class ChatBody(RecallOptions):

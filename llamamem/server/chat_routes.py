@@ -19,10 +19,10 @@ from llamamem.records.convert import to_chat_message
 from llamamem.server import bodies, views
 from llamamem.server.access import Reader, SessionId, UserId, Writer
 from llamamem.server.memory_routes import SESSION
-from llamamem.server.problems import describe_error
+from llamamem.server.problems import describe_error, error_responses
 from llamamem.session import Session
 
-router = APIRouter(tags=["chat"], responses={502: {"model": views.ProblemView}})
+router = APIRouter(tags=["chat"], responses=error_responses(502))
 
 
 class ChatCall(NamedTuple):

@@ -5,8 +5,10 @@ from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 
+from llamamem.adapters.responses_items import ITEMS_KEY
 from llamamem.client_context import fenced_users
 from llamamem.dialects.intake import to_messages
+from llamamem.errors import InputError
 from llamamem.records.message import split_turns
 from llamamem.runtime.pools import SLOW
 from llamamem.server import bodies, views
@@ -22,8 +24,11 @@ Limit = Annotated[int, Query(ge=1, le=bodies.MAX_PAGE)]
 
 @router.get("/health", tags=["service"], response_model=views.HealthView)
 async def health(caller: Reader) -> object:
-    """503 if the store does not answer. Else `ok` says whether background work is sound."""
-    return await caller.engine.astatus(caller.grant.user)
+    """503 if the store cannot be used. Otherwise `ok` says whether all else works too."""
+    status = await caller.engine.astatus(caller.grant.user)
+    if status.store.error:
+        raise HTTPException(503, status.store.error)
+    return status
 
 
 @router.get("/token", tags=["service"], response_model=views.GrantView)
@@ -49,6 +54,8 @@ def add(caller: Writer, user: UserId, session: SessionId, body: bodies.AddBody) 
     if body.fence is not None:
         caller.check_may_recall_from(fenced_users(body.fence))
     messages = to_messages(body.messages, untrusted=True)
+    if any(ITEMS_KEY in it.metadata for it in messages):  # It would go to a model unchecked.
+        raise InputError(f"the metadata key {ITEMS_KEY} is reserved")
     caller.engine.add(messages, user, session, fence=body.fence)
     return views.AddedView(added=len(messages))
 

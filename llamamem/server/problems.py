@@ -1,6 +1,7 @@
 """How each error reaches a client: a status, and a `detail` that names the cause."""
 
 import logging
+from typing import Any
 
 from fastapi import Request
 from fastapi.exceptions import RequestValidationError
@@ -9,10 +10,17 @@ from starlette.responses import Response
 
 from llamamem.errors import ErasedError, InputError, LlamaMemError, ModelError
 from llamamem.server.gate import problem
+from llamamem.server.views import ProblemView
 
 log = logging.getLogger("llamamem")
 
 MOST_PROBLEMS = 3
+
+
+def error_responses(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    """These errors for OpenAPI. They are JSON also on a route whose answer is a stream."""
+    content = {"application/json": {"schema": ProblemView.model_json_schema()}}
+    return {status: {"content": content} for status in statuses}
 
 
 def describe_error(error: LlamaMemError) -> tuple[int, str]:

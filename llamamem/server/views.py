@@ -23,7 +23,7 @@ class ProblemView(ResponseBody):
 
 
 class HealthView(ResponseBody):
-    """Whether indexing, summaries and facts are free of failures."""
+    """Whether nothing is failing: the index, summaries, facts or expiry."""
 
     ok: bool
 
@@ -121,6 +121,8 @@ class PendingView(ResponseBody):
     id: str
     name: str
     arguments: dict[str, Any]
+    is_masked: bool
+    """`privacy.redact` hid part of the arguments, so an approval must carry the real ones."""
 
 
 class UsageView(ResponseBody):

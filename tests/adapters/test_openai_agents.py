@@ -184,3 +184,29 @@ def test_a_run_that_paused_for_approval_resumes_unless_it_was_erased(engine, mem
     else:
         ask(later, agent, state)
         assert [it.text for it in later.session.messages()] == ["Pay it", "", "Paid", "I paid."]
+
+
+def test_forget_and_redaction_see_the_words_of_items_and_not_their_labels(make_memory_engine):
+    engine = make_memory_engine({"privacy": {"redact": ["card", "secret"]}})
+    memory = AgentsSession(engine.session("dana"))
+
+    def reply(text):
+        return assistant_message(text, item_id="msg_4111111111111111").model_dump(exclude_none=True)
+
+    def thought(text):
+        return {
+            "type": "reasoning",
+            "id": "rs_1",
+            "summary": [{"type": "summary_text", "text": text}],
+        }
+
+    kept = [user("Good morning"), reply("Hello there")]
+    run(memory.add_items([user("I am getting a divorce."), reply("A divorce is hard."), *kept]))
+    run(memory.add_items([user("Any tips?"), thought("Mind the divorce."), reply("Rest.")]))
+    engine.forget("dana", about="divorce")
+    assert run(memory.get_items())[:2] == kept and "divorce" not in json.dumps(
+        engine.export("dana")
+    )
+    assert engine.forget("dana", about="completed", dry_run=True).matches == ()
+    run(memory.add_items([thought("Card 4242 4242 4242 4242"), reply("It is 4242 4242 4242 4242")]))
+    assert "4242 4242" not in json.dumps([run(memory.get_items()), engine.export("dana")])

@@ -27,7 +27,7 @@ SERVER = {
 
 
 def bearer(name):
-    return {"authorization": f"Bearer secret-{name}"}
+    return {"Authorization": f"Bearer secret-{name}"}
 
 
 def path(user, session=None):
@@ -72,7 +72,9 @@ def engine(make_memory_engine, payments):
         """Find a claim."""
         return f"{claim_id}: water damage, assessed at $2,400"
 
-    return make_memory_engine({"server": SERVER}, tools=[pay, look_up])
+    return make_memory_engine(
+        {"server": SERVER, "privacy": {"redact": ["card"]}}, tools=[pay, look_up]
+    )
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Tokens and their limits, odd ids, and bad input."""
 
+import itertools
 import json
 import re
 
@@ -8,13 +9,13 @@ import schemathesis
 from aiohttp import web
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from schemathesis.specs.openapi.checks import positive_data_acceptance, unsupported_method
+from schemathesis.specs.openapi.checks import positive_data_acceptance
 
 from llamamem import ConfigError
 from llamamem.config import load_config
 from llamamem.server import create_app
 from llamamem.testing.server import LoopbackServer
-from tests.helpers import user
+from tests.helpers import calls, result, user
 from tests.server.conftest import bearer, path
 
 JUNE = path("dana", "june")
@@ -134,6 +135,7 @@ def test_a_slip_in_the_url_erases_nothing(http, engine):
         ),
         ("messages", {"messages": [user("x", metadata={"a": float("nan")})]}, 400, "JSON values"),
         ("messages", {"messages": [user("x" * 100_000)]}, 413, "over 100,000 bytes"),
+        ("messages", {"messages": [user("x", metadata={"responses_items": []})]}, 400, "reserved"),
         ("messages", HELLO | {"fence": "x"}, 400, "fence"),
         ("context", {"question": 5}, 422, "question"),
         ("context", {"question": "x", "timezone": "../../etc/passwd"}, 400, "time zone"),
@@ -151,6 +153,64 @@ def test_bad_input_is_refused_with_its_cause(http, engine, route, body, status, 
     response = http.post(f"{JUNE}/{route}", content=content, headers=headers)
     assert (response.status_code, engine.users()) == (status, [])
     assert re.search(cause, response.json()["detail"])
+
+
+WORDS = """user assistant tool system text image image_url input_audio file tool_use tool_result
+function_call function_call_output human ai model request data:image/png;base64,AAAA AAAA"""
+KEYS = """role content type text name id call_id tool_call_id tool_calls function arguments output
+input image_url url file file_data filename input_audio data format source media_type parts kind
+timestamp metadata refusal choices message tool_use_id"""
+keys = st.sampled_from(KEYS.split())
+values = st.recursive(
+    st.sampled_from([*WORDS.split(), "", "\ud83d", "\0", None, True, 7, 1e30, 10**30]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(keys, inner, max_size=3),
+    max_leaves=5,
+)
+SHAPES = [
+    user("Hello"),
+    calls("c1"),
+    result("c1", "Done"),
+    user([{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]),
+    user([{"type": "file", "file": {"file_data": "AAAA", "filename": "a.txt"}}]),
+    user([{"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}]),
+    user([{"type": "tool_result", "tool_use_id": "c1", "content": "Done"}]),
+    {"type": "function_call", "call_id": "c1", "name": "look_up", "arguments": "{}"},
+    {"type": "ai", "content": "Hello", "tool_calls": [{"name": "look_up", "args": {}}]},
+    {"role": "model", "parts": [{"function_call": {"name": "look_up", "args": {}}}]},
+]
+
+
+def damaged(value):
+    """`value`, with one part of it replaced or added."""
+    if isinstance(value, list):
+        return values | damaged(value[0]).map(lambda it: [it])
+    if not isinstance(value, dict):
+        return values
+    changes = [damaged(it).map(lambda new, key=key: {key: new}) for key, it in value.items()]
+    added = st.dictionaries(keys, values, max_size=1)
+    return st.one_of(*changes, added).map(lambda change: value | change)
+
+
+def test_a_damaged_message_is_refused_or_else_does_no_harm(http):
+    numbers = itertools.count()
+
+    def send(method, target, body=None):
+        headers = {"content-type": "application/json"}
+        content = body and json.dumps(body)
+        return http.request(method, target, content=content, headers=headers).status_code
+
+    @settings(max_examples=100, phases=[Phase.generate])
+    @given(st.one_of(*map(damaged, SHAPES)))
+    def check(message):
+        session = path(f"user-{next(numbers)}", "june")
+        status = send("POST", f"{session}/messages", {"messages": [user("Hi"), message]})
+        assert status in (200, 400)
+        if status == 200:
+            assert send("GET", f"{session}/messages") == 200
+            assert send("POST", f"{session}/context", BODIES["context"]) == 200
+            assert send("POST", f"{session}/reply", BODIES["reply"]) == 200
+
+    check()
 
 
 def test_a_body_of_unstated_length_is_limited_too(http):
@@ -210,13 +270,14 @@ def test_tokens_are_checked_at_the_start_and_never_shown(make_memory_engine):
 def test_generated_requests_get_the_answers_that_openapi_describes(url, engine, workplace):
     engine.add([user("Hello")], "dana", "june")
     schema = schemathesis.openapi.from_url(f"{url}/openapi.json")
+    schema.config.generation.update(with_security_parameters=False)
     # The engine refuses much that fits the schema, such as an unknown role or time zone.
-    excluded = [positive_data_acceptance, unsupported_method]
+    excluded = [positive_data_acceptance]
     for operation in (it.ok() for it in schema.get_all_operations()):
         modes = schemathesis.GenerationMode
         strategy = st.one_of([operation.as_strategy(generation_mode=it) for it in modes])
 
-        @settings(max_examples=15, phases=[Phase.generate])
+        @settings(max_examples=25, phases=[Phase.generate])
         @given(strategy)
         def check(case):
             case.call_and_validate(headers=bearer("staff"), excluded_checks=excluded, timeout=60)

@@ -138,6 +138,19 @@ def test_a_waiting_call_is_decided(page, engine, scripted_llm, payments, choice)
     assert [(it.action, it.actor) for it in engine.audit("dana")] == [(choice.lower(), "staff")]
 
 
+def test_a_masked_call_is_approved_with_its_real_value(page, engine, scripted_llm, payments):
+    card = "4242 4242 4242 4242"
+    scripted_llm.say(call("pay", claim_id=card), "That is settled.")
+    engine.session("dana", "june").chat("Pay it")
+    sign_in(page)
+    click(page, "Approve")
+    expect(page.get_by_role("alert")).to_contain_text("masked")
+    page.get_by_label("claim_id").fill(card)
+    click(page, "Approve")
+    expect(page.get_by_text("That is settled.")).to_be_visible()
+    assert payments == [card]
+
+
 def test_export_forget_and_erase_each_follow_a_preview(page, engine):
     sign_in(page)
     click(page, "Privacy", "link")

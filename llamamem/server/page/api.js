@@ -44,13 +44,12 @@ export async function request(method, path, { query = {}, body } = {}) {
   return response;
 }
 
-/** A long account number in a tool's arguments must not be rounded. */
-function exactly(_, value, { source }) {
-  return Number.isInteger(value) && !Number.isSafeInteger(value) ? JSON.rawJSON(source) : value;
-}
+/** As `JSON.parse`, but a long account number in a tool's arguments is not rounded. */
+export const parseExactly = (text) =>
+  JSON.parse(text, (_, value, { source }) =>
+    Number.isInteger(value) && !Number.isSafeInteger(value) ? JSON.rawJSON(source) : value,
+  );
 
-export async function get(path, query) {
-  return JSON.parse(await (await request("GET", path, { query })).text(), exactly);
-}
-
+export const get = async (path, query) =>
+  parseExactly(await (await request("GET", path, { query })).text());
 export const post = async (path, body) => (await request("POST", path, { body })).json();

@@ -1,12 +1,13 @@
 // A customer's sessions: the list, one transcript with its tool steps, and waiting approvals.
 
-import { get, post, request, segment, sessionPath, userPath } from "./api.js";
+import { get, parseExactly, post, request, segment, sessionPath, userPath } from "./api.js";
 import * as dom from "./dom.js";
 import { explanationView } from "./recall.js";
 
 const { button, confirmed, count, el, field, idText, linkTo, muted, stored, tag, time } = dom;
 const SESSIONS_PER_PAGE = 30;
 const MESSAGES_PER_PAGE = 40;
+const MASK = "**";
 const SPEAKERS = { user: "Customer", assistant: "Assistant", system: "System" };
 
 export async function sessionsTab(view) {
@@ -130,23 +131,36 @@ function approval({ path, mayWrite, refresh }, call) {
   const reason = el("input", { name: "reason" });
   async function decide(approve) {
     const decision = { call_id: call.id, approve, reason: reason.value };
+    if (approve && call.is_masked) decision.arguments = typedArguments();
     try {
       await post(`${path}/reply`, { decisions: [decision] });
     } catch (error) {
-      await refresh(); // The tool may have run before the model failed.
+      if (error.status !== 400) await refresh(); // The tool may have run before the model failed.
       throw error;
     }
     await refresh(approve ? "Approved." : "Refused.");
   }
-  const values = Object.entries(call.arguments).map(([name, value]) => [
-    stored(name, "dt"),
-    stored(spelt(typeof value === "string" ? value : JSON.stringify(value)), "dd"),
-  ]);
+  const inputs = new Map();
+  const values = Object.entries(call.arguments).map(([name, value]) => {
+    const text = typeof value === "string" ? value : JSON.stringify(value);
+    if (mayWrite && call.is_masked && text.includes(MASK)) {
+      inputs.set(name, el("input", { value: text, ariaLabel: name, autocomplete: "off" }));
+    }
+    return [stored(name, "dt"), stored(inputs.get(name) ?? spelt(text), "dd")];
+  });
+  function typedArguments() {
+    const typed = [...inputs].map(([name, { value }]) => [
+      name,
+      typeof call.arguments[name] === "string" ? value : parseExactly(value),
+    ]);
+    return { ...call.arguments, ...Object.fromEntries(typed) };
+  }
   return el(
     "section.card.approval",
     { ariaLabel: "Waiting for approval" },
     el("h3", {}, "Waiting for approval: ", stored(call.name, "code")),
     el("dl", {}, values),
+    inputs.size > 0 && muted("The masked parts were not stored. To approve, type them in."),
     mayWrite &&
       el(
         "div.row",
