@@ -62,7 +62,7 @@ def create_app(engine: Engine, *, closes_engine: bool = False) -> FastAPI:
         lifespan=lifespan,
         default_response_class=AsciiJSONResponse,
         generate_unique_id_function=lambda route: route.name,
-        # A client may cut "/users/ann/sessions/.." to "/users/ann/", which must not erase Ann.
+        # A path whose last id is missing must not be taken for the shorter one.
         redirect_slashes=False,
         # These two pages load scripts from other hosts.
         docs_url=None,

@@ -150,7 +150,9 @@ async def add_fact(caller: Writer, user: UserId, body: bodies.FactBody) -> objec
     return await caller.engine.aadd_fact(user, **dict(body), actor=caller.grant.name)
 
 
-@router.delete(f"{USER}/facts/{{id}}", tags=["facts"], status_code=204, response_class=Response)
+@router.post(
+    f"{USER}/facts/{{id}}/remove", tags=["facts"], status_code=204, response_class=Response
+)
 async def remove_fact(caller: Writer, user: UserId, fact_id: RecordId) -> None:
     """Remove a fact and its history. The message that it quotes stays."""
     await caller.engine.aremove_fact(user, fact_id, actor=caller.grant.name)

@@ -42,13 +42,15 @@ async def audit(caller: Reader, user: UserId) -> object:
     return await caller.engine.aaudit(user)
 
 
+# This is the only DELETE. URL libraries cut "/users/ann/sessions/.." to "/users/ann", so a DELETE
+# of a session or a fact with the id ".." would erase Ann.
 @router.delete(USER, response_model=views.ReceiptView)
 async def erase(caller: Writer, user: UserId) -> object:
     """Remove a user from every layer."""
     return await caller.engine.aerase(user, actor=caller.grant.name)
 
 
-@router.delete(SESSION, response_model=views.ReceiptView)
+@router.post(f"{SESSION}/erase", response_model=views.ReceiptView)
 async def erase_session(caller: Writer, user: UserId, session: SessionId) -> object:
     """Remove one session, with all that was derived from it."""
     return await caller.engine.aerase(user, session, actor=caller.grant.name)

@@ -7,6 +7,7 @@ from fastapi import Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.routing import compile_path
 
 from llamamem.errors import ErasedError, InputError, LlamaMemError, ModelError
 from llamamem.server.gate import problem
@@ -38,6 +39,8 @@ async def answer_error(request: Request, error: Exception) -> Response:
     match error:
         case LlamaMemError():
             return problem(*describe_error(error))
+        case HTTPException(status_code=405) if allowed := _allowed_methods(request):
+            return problem(405, f"this path takes {allowed}", {"allow": allowed})
         case HTTPException():
             return problem(error.status_code, error.detail, error.headers)
         case RequestValidationError():  # FastAPI's own answer would repeat the whole input.
@@ -49,3 +52,11 @@ async def answer_error(request: Request, error: Exception) -> Response:
                 causes = ["send the body with `Content-Type: application/json`"]
             return problem(422, "; ".join(causes))
     raise error
+
+
+def _allowed_methods(request: Request) -> str:
+    """FastAPI would name only those of the first route that has this path."""
+    path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+    paths = request.app.openapi()["paths"]
+    methods = [name for it in paths if compile_path(it)[0].match(path) for name in paths[it]]
+    return ", ".join(methods).upper()

@@ -63,9 +63,9 @@ def payments():
 @pytest.fixture
 def engine(make_memory_engine, payments):
     @tool(approval=True)
-    def pay(claim_id: str, amount: int = 0) -> str:
+    def pay(claim_id: str, amount: int = 0, card: str = "") -> str:
         """Pay a claim."""
-        payments.append(claim_id)
+        payments.append(card or claim_id)
         return f"Paid {claim_id}"
 
     def look_up(claim_id: str) -> str:

@@ -41,7 +41,7 @@ def statuses(http, headers, user_id="dana", **params):
     for template, methods in http.get("/openapi.json").json()["paths"].items():
         target = template.format(user=user_id, session="june", id="none")
         for method in map(str.upper, methods):
-            body = BODIES[target.rpartition("/")[2]] if method in ("POST", "PATCH") else None
+            body = BODIES.get(target.rpartition("/")[2]) if method != "GET" else None
             response = http.request(method, target, headers=headers, json=body, params=params)
             found[method, template] = response.status_code
     return found
@@ -114,10 +114,13 @@ def test_any_id_is_safe_in_a_path(http, engine):
 
 def test_a_slip_in_the_url_erases_nothing(http, engine):
     engine.add([user("Hello")], "dana")
-    for target in ("/sessions/..", "/sessions/", "?dry_run=true", "?tenat=acme"):
-        response = http.delete(f"/v1/users/dana{target}".replace("/sessions/..", "/"))
+    for target in ("/", "/sessions/", "?dry_run=true", "?tenat=acme"):
+        response = http.delete(f"/v1/users/dana{target}")
         assert response.status_code in (400, 404, 405)
+    for session in ("..", ".", ""):
+        assert http.post(f"/v1/users/dana/sessions/{session}/erase").status_code in (404, 405)
     assert engine.users() == ["dana"]
+    assert http.put(path("dana")).headers["allow"] == "GET, DELETE"
 
 
 @pytest.mark.parametrize(

@@ -140,12 +140,12 @@ def test_a_waiting_call_is_decided(page, engine, scripted_llm, payments, choice)
 
 def test_a_masked_call_is_approved_with_its_real_value(page, engine, scripted_llm, payments):
     card = "4242 4242 4242 4242"
-    scripted_llm.say(call("pay", claim_id=card), "That is settled.")
+    scripted_llm.say(call("pay", claim_id="CLM-1", card=card), "That is settled.")
     engine.session("dana", "june").chat("Pay it")
     sign_in(page)
     click(page, "Approve")
     expect(page.get_by_role("alert")).to_contain_text("masked")
-    page.get_by_label("claim_id").fill(card)
+    page.get_by_label("card").fill(card)
     click(page, "Approve")
     expect(page.get_by_text("That is settled.")).to_be_visible()
     assert payments == [card]
@@ -170,6 +170,15 @@ def test_export_forget_and_erase_each_follow_a_preview(page, engine):
     expect(page.get_by_role("status")).to_contain_text("Forgot")
     assert engine.facts("dana") == [] and engine.session("dana", "march").messages() == []
 
+    engine.add([user("Hello")], "dana", "newest")
+    click(page, "Sessions", "link")
+    click(page, "Erase session…")
+    expect(dialog).to_contain_text("Its 1 message")
+    click(page, "Erase session")
+    expect(page.get_by_role("status")).to_contain_text("The session was erased")
+    assert engine.session("dana", "newest").messages() == []
+
+    click(page, "Privacy", "link")
     click(page, "Erase customer…")
     expect(dialog).to_be_visible()
     page.keyboard.press("Enter")  # The safe choice has the focus.

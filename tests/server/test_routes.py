@@ -112,7 +112,7 @@ def test_facts_are_added_corrected_and_removed(http):
     new = http.post(f"{DANA}/facts", json={"text": "Dana lives in Reno", "topic": old["topic"]})
     history = http.get(f"{DANA}/facts?history=true").json()
     assert [it["superseded_by"] for it in history] == [new.json()["id"], None]
-    assert http.delete(f"{DANA}/facts/{old['id']}").status_code == 204
+    assert http.post(f"{DANA}/facts/{old['id']}/remove").status_code == 204
     assert http.get(f"{DANA}/facts").json() == []
 
 

@@ -72,7 +72,7 @@ async function remove({ path, refresh }, fact, history) {
     el("p", {}, `It will go for good${earlier}. To remove the messages too, use Privacy.`),
   ];
   if (await confirmed("Remove this fact?", "Remove fact", content)) {
-    await request("DELETE", `${path}/${segment(fact.id)}`);
+    await request("POST", `${path}/${segment(fact.id)}/remove`);
     await refresh("The fact was removed.");
   }
 }

@@ -1,6 +1,6 @@
 // A customer's sessions: the list, one transcript with its tool steps, and waiting approvals.
 
-import { get, parseExactly, post, request, segment, sessionPath, userPath } from "./api.js";
+import { get, parseExactly, post, segment, sessionPath, userPath } from "./api.js";
 import * as dom from "./dom.js";
 import { explanationView } from "./recall.js";
 
@@ -180,7 +180,7 @@ async function eraseSession({ user, session, path, refresh }, info) {
   const warning = `${messages}, and the facts and summaries from them, will go for good.`;
   const content = [el("p", {}, el("b", {}, idText(session))), el("p", {}, warning)];
   if (await confirmed("Erase this session?", "Erase session", content)) {
-    await request("DELETE", path);
+    await post(`${path}/erase`);
     history.replaceState(null, "", linkTo({ user }));
     await refresh("The session was erased.");
   }
