@@ -110,8 +110,7 @@ def create_engine(
         resources.callback(distiller.close)
         eraser = Eraser(repository, recall)
         resources.callback(eraser.close)
-        local_model = None if embed_model else config.recall.embedding.model
-        forgetter = Forgetter(repository, recall if config.recall.enabled else None, local_model)
+        forgetter = Forgetter(repository, recall, config.recall.enabled)
         retention = Retention(repository, leases)
         resources.callback(retention.close)
 

@@ -74,8 +74,6 @@ def forget(
     if about is None and not ids:
         raise InputError("say what to forget: a subject, or --id")
     with open_engine(config) as engine:
-        if about is not None and engine.config.recall.enabled:
-            engine.recall.flush(owners=engine.owner(user).__eq__)  # So that meaning counts too.
         is_asked = not (yes or dry_run)
         receipt = engine.forget(
             user, about, ids or (), not yes or dry_run, actor=actor_or_login(actor)

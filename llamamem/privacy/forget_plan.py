@@ -58,12 +58,16 @@ class ForgetPlan:
         if self.selection.ids or asking:
             self._plan()
 
+    @property
+    def has_changes(self) -> bool:
+        """Whether there is anything to commit."""
+        return bool(self._changes)
+
     def commit(self) -> None:
         """Make the changes, or raise `Conflict` if the user's data has changed meanwhile."""
-        if self._changes:
-            self._repository.erase_parts(
-                self._owner, list(self._changes.values()), self._heads, self._journal
-            )
+        self._repository.erase_parts(
+            self._owner, list(self._changes.values()), self._heads, self._journal
+        )
 
     def matches(self, relevance: dict[str, float]) -> tuple[Hit, ...]:
         """Each message and fact that goes, once, oldest first."""

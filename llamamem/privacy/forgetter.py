@@ -45,12 +45,9 @@ class ForgetReceipt:
 class Forgetter:
     """Forgets parts of any user's memory."""
 
-    def __init__(
-        self, repository: Repository, recall: Recall | None, local_model: str | None
-    ) -> None:
-        """Without `recall`, a subject is found by its words alone."""
-        self._repository, self._recall = repository, recall
-        self._is_calibrated = any(name in (local_model or "").lower() for name in CALIBRATIONS)
+    def __init__(self, repository: Repository, recall: Recall, can_search: bool) -> None:
+        """Unless it `can_search`, a subject is found by its words alone."""
+        self._repository, self._recall, self._can_search = repository, recall, can_search
 
     def forget(
         self,
@@ -68,7 +65,8 @@ class Forgetter:
 
         def attempt() -> ForgetPlan:
             plan = ForgetPlan(self._repository, owner, request, asking)
-            if not dry_run:
+            if plan.has_changes and not dry_run:
+                self._recall.before_removal(owner)
                 with own_fence.own_removal() if own_fence else nullcontext():
                     plan.commit()
             return plan
@@ -100,10 +98,14 @@ class Forgetter:
         if not isinstance(about, str) or not about.strip() or len(about) > MAX_SUBJECT_CHARS:
             raise InputError(f"`about` takes a subject of 1 to {MAX_SUBJECT_CHARS:,} characters")
         about = storable_text(about)
-        hits = self._recall.search(about, owner, SEARCHED_PASSAGES) if self._recall else []
+        if not self._can_search:
+            return ForgetRequest(subject=Subject(about), ids=given)
+        # This waits for every vector, so that the next run finds what a dry run found.
+        model = self._recall.inspect(owner, lambda source: source.model or "").lower()
+        hits = self._recall.search(about, owner, SEARCHED_PASSAGES)
         return ForgetRequest(
             subject=Subject(about),
             ids=given,
             found=[(hit.source_id, hit.text, hit.relevance) for hit in hits],
-            is_calibrated=self._is_calibrated,
+            is_calibrated=any(name in model for name in CALIBRATIONS),
         )

@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from llamamem.privacy.subject import Echoes, Subject, Terms
+from llamamem.privacy.subject import Echoes, Fit, Subject, Terms
 from llamamem.records.derived import Fact
 from llamamem.records.message import Message, parsed_arguments, split_turns
 
@@ -75,17 +75,18 @@ class Selection:
         return self._echoes.are_in(terms) or bool(subject and subject.is_named_in(text, terms))
 
     def _matches(self, texts: Mapping[str, str]) -> set[str]:
-        request, chosen = self._request, set(self._request.ids)
-        if subject := request.subject:
-            chosen |= {
+        request, subject = self._request, self._request.subject
+        by_fit: dict[Fit, set[str]] = {fit: set() for fit in Fit}
+        if subject:
+            by_fit[Fit.GOOD] = {
                 it for it, text in texts.items() if subject.is_named_in(text, request.terms(text))
             }
-            chosen |= {
-                source_id
-                for source_id, text, relevance in request.found
-                if subject.fits(request.terms(text), relevance, request.is_calibrated)
-            }
-        return chosen & texts.keys()
+            for source_id, text, relevance in request.found:
+                if source_id in texts:
+                    fit = subject.fit(request.terms(text), relevance, request.is_calibrated)
+                    by_fit[fit].add(source_id)
+        found = by_fit[Fit.GOOD] and by_fit[Fit.GOOD] | by_fit[Fit.FAIR]
+        return found | (texts.keys() & request.ids)
 
     def _with_their_turns(self, chosen: set[str]) -> set[str]:
         """A question takes its whole turn along, and a call or result its whole tool step."""

@@ -1,5 +1,6 @@
 """Token counts, in cl100k: close to what most models bill, and bundled with LlamaIndex."""
 
+import math
 from binascii import a2b_base64
 from functools import cache
 from importlib.resources import files
@@ -8,7 +9,6 @@ import tiktoken
 
 # The encoder slows down badly on one huge "word", so long text is counted in pieces.
 _PIECE_CHARS = 10_000
-_COMMON_TOKENS = 15_000
 # The name of cl100k's vocabulary in a tiktoken cache, and how cl100k splits text.
 _VOCABULARY = "9b5ad71b2ce5302211f9c61530b329a4922fc6a4"
 _SPLIT = (
@@ -41,7 +41,7 @@ def first_tokens(text: str, limit: int) -> str:
     return _encoding().decode(tokens[:limit], errors="ignore")
 
 
-def is_rare_word(word: str) -> bool:
-    """Tokens are numbered from the commonest, and the rarest words take several."""
+def word_rank(word: str) -> float:
+    """Roughly its place among English words, commonest first. Infinite if it is no single token."""
     spellings = [_encoding().encode_ordinary(f" {it}") for it in (word, word.lower())]
-    return all(len(tokens) > 1 or tokens[0] > _COMMON_TOKENS for tokens in spellings)
+    return min(tokens[0] if len(tokens) == 1 else math.inf for tokens in spellings)

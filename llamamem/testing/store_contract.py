@@ -97,6 +97,12 @@ class StoreContract:
         assert {name: head.version for name, head in heads.items()} == {"a": a, "b": b}
         assert start <= heads["a"].written <= between <= heads["b"].written <= time.time()
 
+    def test_a_write_can_give_that_time(self, store: Store) -> None:
+        """Encrypting and forgetting rewrite lists, and must not put off their expiry."""
+        store.commit("u", [Write("a", [b"1"], written=1_700_000_000.25), Write("b", [b"1"])])
+        heads = store.lists("u")
+        assert heads["a"].written == 1_700_000_000.25 < heads["b"].written
+
     def test_random_commits_match_plain_lists(self, store: Store) -> None:
         rng, names = random.Random(1), ["a", "ab", "a:b"]
         model: dict[str, dict[str, list[bytes]]] = {user: {} for user in ("", "u", "uu")}

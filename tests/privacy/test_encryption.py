@@ -1,15 +1,25 @@
 """Encryption at rest, on every store."""
 
+import warnings
+from contextlib import closing
 from itertools import count
 
 import pytest
+import redis
 
-from llamamem import ConfigError, StoreError, encrypt_store, new_key
+from llamamem import ConfigError, StoreError, create_engine, encrypt_store, new_key
 from llamamem.privacy import keyring
+from llamamem.recall.index.disguise import Disguise
+from llamamem.recall.keywords import document_vector
+from llamamem.records.vectors import text_key
 from llamamem.stores.contract import Write
+from llamamem.stores.redis import RedisStore
 from llamamem.stores.simple import SimpleStore
+from llamamem.testing import KeywordEmbedding
 from tests.helpers import WINDOW_ONLY, turns, user
 from tests.privacy.kit import dump, folder_bytes, raw, said
+from tests.recall.qdrant_stand_in import QdrantStandIn
+from tests.servers import RedisServer
 
 FIRST, SECOND = new_key(), new_key()
 CLEAR = (
@@ -218,3 +228,48 @@ def test_turns_go_on_during_a_rotation(make_memory_engine):
     assert (
         len(said(make_memory_engine(keyed(SECOND), store=store), "dana")) == 2 + 2 * len(asked) > 2
     )
+
+
+def test_the_qdrant_server_keeps_nothing_that_confirms_a_guess(tmp_path):
+    sentence = "my diagnosis is zygomycosis"
+    unkeyed = Disguise("dana", None)
+    guesses = [unkeyed.tenant, unkeyed.point_id(text_key(sentence)), *document_vector(sentence)[0]]
+
+    def confirmed(server):
+        names = [it.name for it in server.local.get_collections().collections]
+        points = [it for name in names for it in server.local.scroll(name, with_vectors=True)[0]]
+        assert points
+        return {str(guess) in repr(points) for guess in guesses}
+
+    def search(config):
+        with create_engine(config, embed_model=KeywordEmbedding()) as engine:
+            if not engine.users():
+                engine.add([user(sentence)], "dana")
+            assert engine.search("zygomycosis", "dana")[0].text == sentence
+
+    warnings.filterwarnings("ignore", "Api key is used")
+    with QdrantStandIn() as server:
+        plain = {"llm": None, "store": {"path": tmp_path}, "recall": server.settings}
+        search(plain)
+        assert confirmed(server) == {True}
+        encrypt_store(keyed(FIRST, **plain))
+        search(keyed(FIRST, **plain))
+        assert confirmed(server) == {False}
+
+        encrypt_store(keyed(SECOND, FIRST, **plain))
+        with create_engine(keyed(SECOND, **plain)) as engine:
+            engine.erase("dana")
+            engine.recall.purge()
+        assert server.counts() == [0, 0]
+
+
+def test_redis_still_repairs_a_users_keys(make_memory_engine):
+    with RedisServer() as server, closing(RedisStore(server.url)) as store:
+        engine = make_memory_engine(keyed(FIRST, **WINDOW_ONLY), store=store)
+        engine.add([user("Hello " * 100), user("Bye")], "dana")
+        assert engine.sessions("dana")[0].messages == 2
+        with redis.Redis.from_url(server.url) as client:
+            lists = list(client.scan_iter(_type="list"))
+            client.rpop(max(lists, key=lambda key: len(client.lindex(key, 0))))
+        assert len(said(engine, "dana")) == engine.sessions("dana")[0].messages == 1
+        engine.close()

@@ -2,10 +2,16 @@
 
 import json
 import random
+from contextlib import closing
 
 import pytest
+import redis
+from llama_index.core.embeddings import MockEmbedding
 
-from llamamem import ErasedError, InputError, ModelError
+from llamamem import ErasedError, InputError, ModelError, create_engine
+from llamamem.records.vectors import text_key, unpack
+from llamamem.repository.lists import VECTOR_KINDS
+from llamamem.stores.redis import RedisStore
 from llamamem.testing import call
 from tests.helpers import (
     WINDOW_ONLY,
@@ -17,6 +23,7 @@ from tests.helpers import (
     user,
 )
 from tests.privacy.kit import dump, folder_bytes, raw, said
+from tests.servers import RedisServer
 
 SECRET = "I was diagnosed with sarcoidosis in March"
 
@@ -198,3 +205,60 @@ def test_the_agents_tool_waits_and_leaves_no_trace_of_the_request(open_on_store,
     assert [it.action for it in engine.audit("dana")] == ["approve", "forget", "export"]
     assert_valid_for_openai(session.chat_history)
     assert session.chat("Thanks").response
+
+
+def test_the_real_model_finds_other_words_for_a_subject():
+    lines = [
+        "I think I have a gambling problem.",
+        "I lost a lot of money at the casino last month.",
+    ]
+    others = ["I have a problem with the app.", "My car insurance renews in March."]
+    others += ["My sister's wedding is in June.", "What is my deductible?"]
+    with create_engine({"llm": None, "store": {"type": "simple"}}) as engine:
+        engine.add(map(user, lines + others), "dana")
+        for absent in ("my motorcycle insurance", "my brother's wedding", "my criminal record"):
+            assert engine.forget("dana", absent).matches == ()
+        engine.forget("dana", "my gambling problem")
+        assert said(engine, "dana") == others
+
+
+def test_a_model_that_rates_everything_alike_removes_nothing(make_memory_engine):
+    engine = make_memory_engine(embed_model=MockEmbedding(8))
+    engine.add([user("My car insurance renews in March"), user("Hello")], "dana")
+    assert engine.forget("dana", "my motorcycle insurance").matches == ()
+
+
+def test_one_odd_word_of_a_long_message_is_a_repeat(memory_engine):
+    long = "Dr Okonkwo at Addenbrooke diagnosed sarcoidosis, and prescribed prednisolone last year"
+    later = [user("Hi"), assistant("How is the sarcoidosis?"), assistant("It renews next year")]
+    memory_engine.add([user(long), *later], "dana")
+    memory_engine.forget("dana", message_ids=ids_of(memory_engine, "dana", "Okonkwo"))
+    assert said(memory_engine, "dana") == ["Hi", "It renews next year"]
+
+
+def test_no_vector_of_it_stays_and_the_others_do(memory_engine):
+    def vectors():
+        lists = [it for it in memory_engine.repository.lists("dana") if it.kind in VECTOR_KINDS]
+        found = memory_engine.repository.read_many("dana", lists)
+        return {
+            vector.text for it in found for item in it.records for vector in unpack(item).vectors
+        }
+
+    memory_engine.add([user(SECRET), user("My car is a Volvo")], "dana")
+    memory_engine.add_fact("dana", "The user has sarcoidosis")
+    memory_engine.flush()
+    assert len(vectors()) == 3
+    memory_engine.forget("dana", "sarcoidosis")
+    assert vectors() == {text_key("My car is a Volvo")}
+
+
+def test_a_full_redis_still_forgets_erases_and_records_it(make_memory_engine):
+    with RedisServer() as server, closing(RedisStore(server.url)) as store:
+        engine = make_memory_engine(WINDOW_ONLY, store=store)
+        engine.add([user(SECRET), user("Hello")], "dana")
+        with redis.Redis.from_url(server.url) as client:
+            client.config_set("maxmemory", 1)
+        assert engine.forget("dana", "sarcoidosis").messages == 1
+        assert engine.export("dana") and engine.erase("dana").messages == 1
+        assert [it.action for it in engine.audit("dana")] == ["forget", "export", "erase"]
+        engine.close()
