@@ -20,25 +20,29 @@ class TurnLease:
         self._key: LeaseKey = ("turn", *turn.log.key, turn.question.turn_id or turn.question.id)
         self._lock = threading.Lock()
         self._users = 1
-        self.is_held = False
+        self.is_held = self._has_ended = False
 
     async def acquire(self) -> None:
         """Wait for the lease. Call it in the turn's own task."""
-        outer = _held_by_caller.get()
+        outer = [it for it in _held_by_caller.get() if not it._has_ended]
         # A turn that is repeated from inside itself would wait for ever.
         if not any(it._key == self._key and it.is_held for it in (self, *outer)):
             await self._leases.acquire(self._key)
             self.is_held = True
-            _held_by_caller.set((self, *[it for it in outer if it.is_held]))
+            _held_by_caller.set((self, *outer))
 
     def keep_until(self, work: Future[Any]) -> None:
         """Do not let go before `work` is done."""
         with self._lock:
             self._users += 1
-        work.add_done_callback(lambda _: self.release())
+        work.add_done_callback(lambda _: self._let_go())
 
     def release(self) -> None:
         """The turn has ended. It returns at once."""
+        self._has_ended = True
+        self._let_go()
+
+    def _let_go(self) -> None:
         with self._lock:
             self._users -= 1
             if self._users == 0 and self.is_held:

@@ -63,12 +63,16 @@ class StoredCall(NamedTuple):
 def calls_with_results(messages: Sequence[Message]) -> list[tuple[StoredCall, Message | None]]:
     """Each call among `messages`, with its latest result."""
     found: list[tuple[StoredCall, Message | None]] = []
-    places: dict[str | None, int] = {}
+    places: dict[str | None, list[int]] = {}
     for message in messages:
-        for number, block in enumerate(message.tool_calls):
-            places[block.get("tool_call_id")] = len(found)
+        ids = [block.get("tool_call_id") for block in message.tool_calls]
+        places |= {call_id: [] for call_id in ids}
+        for number, call_id in enumerate(ids):
+            places[call_id].append(len(found))
             found.append((StoredCall(message, number), None))
-        if message.role == "tool" and (place := places.get(message.tool_call_id)) is not None:
+        # Calls of one step that share an id are answered in order.
+        if message.role == "tool" and (sharing := places.get(message.tool_call_id)):
+            place = sharing.pop(0) if len(sharing) > 1 else sharing[0]
             found[place] = found[place][0], message
     return found
 

@@ -12,8 +12,9 @@ import pytest
 from llama_index.core.tools import FunctionTool
 
 from llamamem import CallId, ModelError, StoreError, create_engine, tool
+from llamamem.records.convert import to_message
 from llamamem.testing import ScriptedLLM, call
-from tests.helpers import WINDOW_ONLY, roles, texts, turns
+from tests.helpers import WINDOW_ONLY, calls, roles, texts, turns, user
 from tests.servers import RedisServer, wait_until
 from tests.stores.rig import FORK
 
@@ -142,6 +143,28 @@ def test_a_cancelled_turn_still_records_its_running_tool(make_memory_engine, pai
         return await session.achat("Pay", turn_id="r1")
 
     assert (asyncio.run(cancel_and_retry()).response, paid) == ("Done: paid", [True])
+
+
+def test_a_retry_after_a_time_out_in_the_same_task_waits_for_the_tool(make_memory_engine):
+    async def pay() -> str:
+        deadline.reschedule(0)
+        await asyncio.sleep(0.3)
+        return "paid"
+
+    async def time_out_and_retry():
+        nonlocal deadline
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(None) as deadline:
+                await session.achat("Pay", turn_id="r1")
+        return await session.achat("Pay", turn_id="r1")
+
+    session, deadline = make_memory_engine(WINDOW_ONLY, tools=[pay]).session("a"), None
+    assert asyncio.run(time_out_and_retry()).response == "Done: paid"
+
+
+def test_stored_calls_that_share_an_id_are_each_settled_once(memory_engine):
+    memory_engine.add([to_message(user("Pay"), turn_id="r1"), calls("same", "same")], "a")
+    assert len(memory_engine.session("a").chat("Pay", turn_id="r1").warnings) == 2
 
 
 @pytest.mark.parametrize("wrap", [lambda it: it, FunctionTool.from_defaults], ids=["plain", "tool"])
