@@ -2,7 +2,9 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from llamamem.errors import LlamaMemError
@@ -11,9 +13,11 @@ from llamamem.recall.history import Histories, History
 from llamamem.recall.index.interface import Index
 from llamamem.recall.indexer import Indexer
 from llamamem.repository.core import Repository
-from llamamem.repository.lists import VECTOR_KINDS, Change
+from llamamem.repository.lists import VECTOR_KINDS, Change, ListKind
+from llamamem.repository.names import BOOKKEEPING
 from llamamem.runtime.forking import restart_after_fork
 from llamamem.runtime.worker import Worker, describe
+from llamamem.stores.contract import ABSENT
 
 log = logging.getLogger("llamamem")
 
@@ -26,6 +30,13 @@ REMOTE_CONCURRENCY = 4
 CLOSE_SECONDS = 2.0
 # How often it looks whether the multilingual model has arrived.
 MODEL_POLL_SECONDS = 30.0
+
+# A user who has waited this long is noted in the store, in case this process dies.
+NOTE_SECONDS = 2.0
+
+# The names of the models under which a flush last went through every user.
+THE_MODELS = ListKind("embedding-models", str).of()
+KEEPER = f"{BOOKKEEPING}vectors"
 
 # Told how many passages are done, and of how many.
 type Progress = Callable[[int, int], None]
@@ -53,6 +64,8 @@ class Backlog:
         self._indexer, self._index = indexer, index
         concurrency = 1 if indexer.is_local else REMOTE_CONCURRENCY
         self._worker: Worker[str] = Worker("embedding", self._work, concurrency)
+        self._noter: Worker[None] = Worker("noting the backlog", self._note_overdue)
+        self._in_store = repository.pending_work.unembedded
         self.after_fork()
         restart_after_fork(self)
 
@@ -60,16 +73,32 @@ class Backlog:
         """The parent's backlog stays the parent's."""
         # By owner. Each notice is a new token, so that work in progress does not settle it.
         self._waiting: dict[str, object] = {}
+        # Since when each has waited, until they are noted in the store.
+        self._unnoted: dict[str, float] = {}
+        self._noted: set[str] = set()
         self._errors: dict[str, str] = {}
 
     def add(self, owner: str) -> None:
         """The owner may have text without a vector. This does no I/O."""
         self._waiting[owner] = object()
         self._worker.schedule(owner, DELAY_SECONDS)
+        if owner not in self._noted:
+            self._unnoted.setdefault(owner, time.monotonic())
+            self._noter.schedule(None, NOTE_SECONDS)
 
-    def owners(self) -> list[str]:
-        """Everyone who may have text without a vector."""
-        return self._repository.owners()
+    def flush(self, chosen: Callable[[str], bool] | None, progress: Progress | None) -> None:
+        """Finish for the chosen owners who are waiting, in any process.
+
+        Only after an upgrade or a change of model does it go through every user.
+        """
+        models = self._indexer.model_names
+        is_new = self._repository.read(KEEPER, THE_MODELS).records != models
+        noted = self._in_store.members()[0]
+        self._noted.update(noted)
+        owners = [*self._waiting.copy(), *noted, *(self._repository.owners() if is_new else ())]
+        self.finish(list(filter(chosen, dict.fromkeys(owners))), progress)
+        if is_new and (chosen is None or all(map(chosen, owners))):
+            self._repository.commit(KEEPER, Change(THE_MODELS, models, keep=0))
 
     def status(self) -> IndexStatus:
         """How many are waiting, and why the work for one of them fails."""
@@ -108,9 +137,25 @@ class Backlog:
         return sum(len(self._histories.get(owner).texts) for owner in owners)
 
     def close(self) -> None:
-        """Give the batch in progress a moment to be stored."""
+        """Give the batch in progress a moment, and note who is left."""
         self._indexer.is_closed = True
         self._worker.close(CLOSE_SECONDS)
+        self._noter.close(CLOSE_SECONDS)
+        with suppress(LlamaMemError):  # They are then embedded when they are next served.
+            self._note(list(self._unnoted.copy()))
+
+    def _note_overdue(self, _: None) -> float | None:
+        long_ago = time.monotonic() - NOTE_SECONDS
+        self._note([owner for owner, since in self._unnoted.copy().items() if since <= long_ago])
+        return NOTE_SECONDS if self._unnoted else None
+
+    def _note(self, owners: list[str]) -> None:
+        # The set holds ids, so an erased user must stay out of it.
+        alive = [it for it in owners if self._repository.changes(it, None)[0] != ABSENT]
+        self._in_store.add(*alive)
+        self._noted.update(alive)
+        for owner in owners:
+            self._unnoted.pop(owner, None)
 
     def _work(self, owner: str) -> float | None:
         if owner not in self._waiting:
@@ -123,6 +168,7 @@ class Backlog:
         """Returns the seconds after which to go on, or None if nothing is left."""
         token = self._waiting.get(owner)
         try:
+            note = self._in_store.entry(owner).version if owner in self._noted else ABSENT
             history, is_done = self._histories.get(owner), True
             if history.texts:
                 embedder = self._loaded_embedder(history, None if math.isinf(seconds) else seconds)
@@ -142,6 +188,9 @@ class Backlog:
         self._errors.pop(owner, None)
         if is_done and self._waiting.get(owner) is token:
             self._waiting.pop(owner, None)
+            self._unnoted.pop(owner, None)
+            self._noted.discard(owner)
+            self._in_store.remove(owner, note)
         return None if is_done else 0
 
     def _loaded_embedder(self, history: History, patience: float | None) -> Embedder:

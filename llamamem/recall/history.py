@@ -12,7 +12,7 @@ from llamamem.recall.embedding import is_same_model
 from llamamem.recall.passages import Passage, fact_passages, message_passages, summary_passages
 from llamamem.recall.table import PassageTable
 from llamamem.records.derived import outdated_statements, recap_of, resolve_facts
-from llamamem.records.vectors import StoredVector, VectorBatch, pack, source_key, text_key, unpack
+from llamamem.records.vectors import StoredVector, packed, source_key, text_key, unpack
 from llamamem.repository.core import Repository
 from llamamem.repository.lists import (
     FACT_EDITS,
@@ -136,7 +136,7 @@ class History:
             batches[kind.of(home.session_id)].append(vector)
             homes.add(home)
         return [
-            *(Change(it, [pack(VectorBatch(model, batch))]) for it, batch in batches.items()),
+            *(Change(it, packed(model, batch)) for it, batch in batches.items()),
             *(Change(home, expect=self._version(home).epoch) for home in homes),
         ]
 

@@ -45,6 +45,7 @@ class Indexer:
         self.main = LlamaIndexEmbedder(embed_model) if embed_model else LocalEmbedder(config.model)
         other = self.main.name == DEFAULT_MODEL and config.multilingual_model
         self._multilingual = LocalEmbedder(other) if other else self.main
+        self.model_names = [self.main.name, self._multilingual.name]
 
     def embedder_for(self, history: History) -> Embedder:
         """The model that can read this user's language. Hold the history's lock."""

@@ -127,7 +127,7 @@ class Recall:
         return hits
 
     def similar_facts(self, owner: str, text: str, limit: int) -> list[str]:
-        """The ids of the current facts closest to `text`, closest first. Empty if it cannot tell."""
+        """The ids of the current facts that are closest to `text`, in order. Empty on failure."""
         if not (self._config.enabled and self._max_facts):
             return []
 
@@ -191,7 +191,7 @@ class Recall:
         """Finish all purging and embedding, or raise what prevents it. `owners` picks whose."""
         self.purge()
         if self._config.enabled:
-            self._backlog.finish(list(filter(owners, self._backlog.owners())), progress)
+            self._backlog.flush(owners, progress)
         self._search_error = None
 
     def reindex(self, progress: Progress | None = None, scope: str = "") -> int:

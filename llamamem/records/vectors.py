@@ -8,6 +8,9 @@ import msgspec
 
 from llamamem.errors import StoreError
 
+# This many are stored one by one: an item of half a database page leaves much of the page empty.
+FEW_VECTORS = 4
+
 
 class StoredVector(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """The embedding of one passage."""
@@ -21,7 +24,7 @@ class StoredVector(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class VectorBatch(msgspec.Struct, frozen=True, array_like=True):
-    """Vectors that one model made. They are stored together, since each record has a cost."""
+    """Vectors that one model made."""
 
     # The model's fingerprint.
     model: bytes
@@ -41,13 +44,14 @@ def source_key(source_id: str) -> int:
     return zlib.crc32(source_id.encode())
 
 
-def pack(batch: VectorBatch) -> bytes:
-    """The batch as it is stored."""
-    return msgspec.msgpack.encode(batch)
+def packed(model: bytes, vectors: list[StoredVector]) -> list[bytes]:
+    """The items that store these vectors of one model."""
+    batches = [[it] for it in vectors] if len(vectors) <= FEW_VECTORS else [vectors]
+    return [msgspec.msgpack.encode(VectorBatch(model, batch)) for batch in batches]
 
 
 def unpack(item: bytes) -> VectorBatch:
-    """The batch that `pack` was given."""
+    """The batch in one stored item."""
     try:
         return _decoder.decode(item)
     except msgspec.DecodeError as error:
@@ -58,6 +62,6 @@ def without_sources(items: Iterable[bytes], source_ids: Collection[str]) -> list
     """Packed batches, less the vectors of those records."""
     gone, kept = set(map(source_key, source_ids)), []
     for batch in map(unpack, items):
-        if vectors := [vector for vector in batch.vectors if vector.source not in gone]:
-            kept.append(pack(VectorBatch(batch.model, vectors)))
+        vectors = [vector for vector in batch.vectors if vector.source not in gone]
+        kept += packed(batch.model, vectors)
     return kept

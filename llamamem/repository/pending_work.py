@@ -83,6 +83,8 @@ class PendingWork:
         self.pending = OwnerSet(repository, "pending")
         # Users with a batch that was given up.
         self.failed = OwnerSet(repository, "failed")
+        # Users whose text has waited a while for its vectors. Recall keeps this set up.
+        self.unembedded = OwnerSet(repository, "unembedded")
         # Users whose work was finished by an engine that does not make this kind.
         self._skipped: dict[ListKind[Any], OwnerSet] = {
             kind: OwnerSet(repository, f"skipped-{kind.name}") for kind in (SUMMARIES, FACTS)
@@ -185,7 +187,7 @@ class PendingWork:
     def forget(self, owner: str, scrub: bool = False) -> None:
         """Take a user who has no data left out of every set, since the entries hold their id."""
         self._flags.drop(owner)
-        sets = [self.pending, self.failed, *self._skipped.values()]
+        sets = [self.pending, self.failed, self.unembedded, *self._skipped.values()]
         entries = {each: each.entry(owner).version for each in sets}
         if self._repository.read(owner, JOURNAL.of(), 0, 0).version == ABSENT:
             for each, version in entries.items():

@@ -90,16 +90,16 @@ def _removal_costs(bench: Bench, engine: Engine, count: int) -> list[float]:
         spent = [[cpu_ms(lambda: engine.search("x", it)) for _ in "12"] for it in everyone]  # noqa: B023
         return sum(first - second for first, second in spent if first > 5 * second)
 
-    everyone = [f"other-{number}" for number in range(count)]
+    # The user comes first, and so shares a shard with others in both indexes.
+    everyone = [USER, *(f"other-{number}" for number in range(count))]
     for user_id in everyone:
         load(user_id)
-    everyone.append(USER)
     rewinds, erasures = [], []
     for _ in range(bench.size(REMOVALS, 1)):
-        load(USER)
         session = engine.session(USER, "past-0")
         rewinds.append(cpu_ms(lambda: (session.rewind(), engine.flush())) + search_all())  # noqa: B023
         erasures.append(cpu_ms(lambda: (engine.erase(USER), engine.flush())) + search_all())
+        load(USER)
     return [statistics.median(rewinds), statistics.median(erasures)]
 
 

@@ -289,3 +289,35 @@ def test_reindex_embeds_everything_again_and_mends_damaged_vectors(start):
     assert steps == sorted(steps)
     assert steps[-1][0] == steps[-1][1]
     assert rig.find("bob", "note 7", 1) == [NOTES[7]]
+
+
+@pytest.mark.parametrize("end", ["closes", "dies"])
+def test_flush_finishes_what_another_process_left_and_visits_no_other_user(
+    open_rig, no_background, monkeypatch, end
+):
+    monkeypatch.setattr(backlog, "NOTE_SECONDS", 600 if end == "closes" else 0.05)
+    first = open_rig()
+    first.say("bob", "s", POLICY)
+    first.recall.flush()
+    for user_id in ("ann", "eve"):
+        first.say(user_id, "s", GOAL)
+    second, noted = open_rig(), lambda: second.repository.pending_work.unembedded.members()[0]
+    if end == "dies":
+        eventually(lambda: len(noted()) == 2)
+    second.erase("eve")
+    if end == "closes":
+        first.close()
+    assert noted() == ["ann"]
+    second.recall.flush()
+    assert second.model.texts == [GOAL]
+    assert "bob" not in second.recall._histories
+    assert noted() == []
+
+
+def test_after_a_change_of_model_flush_embeds_every_user(open_rig):
+    first = open_rig()
+    first.say("ann", "s", GOAL)
+    first.recall.flush()
+    second = open_rig(model=lambda: Words(model_name="another"))
+    second.recall.flush()
+    assert second.model.texts == [GOAL]

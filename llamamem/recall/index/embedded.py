@@ -21,7 +21,7 @@ from llamamem.runtime.worker import Worker
 SHARED_POINTS = 2000
 SHARED_USERS = 200
 # Each takes a thread and some memory maps. Beyond this many, they grow instead.
-MAX_SHARDS = 32
+MAX_SHARDS = 100
 # How often it looks for text that other processes have removed.
 SWEEP_SECONDS = 15.0
 IDLE_SECONDS = 300.0
