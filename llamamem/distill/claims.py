@@ -22,13 +22,17 @@ STANDING_KINDS = ("answer style", "allergy", "diet", "disability", "language", "
 # Missing an allergy does harm, so it is not left to the model alone, in any common language.
 ALLERGY = re.compile("all?[eé]rg|anaphyla|аллерг|过敏|過敏|アレルギ|알레르기", re.IGNORECASE)
 # A small model often files "answer in bullet points" as "other", but under a topic like these.
-_ANSWER_STYLE = re.compile(r"\b(?:answers?|repl(?:y|ies)|responses?|format|tone|communication)\b")
+_ANSWER_STYLE = re.compile(
+    r"\b(?:answers?|repl(?:y|ies)|responses?|format\w*|tone|communication)\b"
+)
 
 _NAME = re.compile(r"(?<=[a-z,] )[A-Z][a-z]{2,}")
 _CHATTER = re.compile(
     r"^(?:\w+ ){1,3}(?:ask\w* (?:about|if|wh|how)|inquir|thank(?:s|ed)\b|greet|wants to know)|\?$"
 )
 _DENIED = re.compile(r"(?:\bnot|n['’]t|instead of|rather than) \W?(\d\S*)", re.IGNORECASE)
+# A small model may write its quote as: the user said 'Tengo una hija'.
+_WRAPPED = re.compile(r"^(?:the )?user \w+:? ['\"“](.+)['\"”]\.?$", re.IGNORECASE)
 _THE_SPEAKER = ("i", "me", "we", "user", "the user")
 
 
@@ -49,7 +53,7 @@ def verify(claim: Claim, shown: Sequence[Said]) -> Fact | None:
     text = " ".join(claim.fact.split())
     if not text or _CHATTER.search(text) or max(len(text), len(claim.quote)) > MAX_FACT_CHARS:
         return None
-    if not (pattern := _quote_pattern(claim.quote)):
+    if not (pattern := _quote_pattern(_WRAPPED.sub(r"\1", claim.quote))):
         return None
     users = [index for index, said in enumerate(shown) if said.role == "user"]
     named = users[claim.message - 1 : claim.message] if claim.message else []

@@ -106,6 +106,15 @@ def test_a_fact_in_another_language_is_kept(engine_with, said, stated, kept):
     assert texts(engine.facts("ann")) == [kept or stated]
 
 
+def test_a_quote_is_found_inside_the_models_own_words(engine_with):
+    engine = engine_with(
+        claims(claim("the user said 'Mon fils s'appelle Hugo.'", "Hugo is a son."))
+    )
+    engine.add(turn("Mon fils s'appelle Hugo."), "ann")
+    engine.flush()
+    assert engine.facts("ann")[0].quote == "Mon fils s'appelle Hugo."
+
+
 @pytest.mark.parametrize(("person", "subject"), [("wife", "wife"), ("user", ""), ("Eve", "")])
 def test_a_fact_has_the_subject_that_the_message_names(engine_with, person, subject):
     engine = engine_with(claims(claim("wife sails", "The user's wife sails.", person=person)))
