@@ -98,27 +98,39 @@ class ChangeFinder:
         for asked, old in enumerate(rivals):
             if self.failure or asked - len(changed) == ENOUGH_STANDING or not await self._wanted():
                 break
-            pair = (old, new) if _precedes(old, new) else (new, old)
-            answer = await self._asker.ask(_question(*pair), partial(_read, old, new), self._wanted)
-            self.usage, self.failure = self.usage + answer.usage, answer.failure
-            changed += [old] if answer.value else []
+            if await self._is_change(old, new):
+                changed.append(old)
         return changed
 
+    async def _is_change(self, old: Fact, new: Fact) -> bool:
+        wordings = _wordings(old, new) if _precedes(old, new) else _wordings(new, old)
+        # A "yes" for facts with no word or topic in common must hold in each wording.
+        if family_of(old.topic) == new.topic or self._log.keywords(old) & self._log.keywords(new):
+            wordings = wordings[:1]
+        for earlier, later in wordings:
+            question = Question(_INSTRUCTIONS, f"{quoted(earlier)}, then {quoted(later)}:", _SCHEMA)
+            answer = await self._asker.ask(question, partial(_read, old, new), self._wanted)
+            self.usage, self.failure = self.usage + answer.usage, answer.failure
+            if not answer.value:
+                return False
+        return True
 
-def _question(earlier: Fact, later: Fact) -> Question:
-    # Words such as "also" and "these days" are welcome in the later one. The earlier one may be
-    # retired, so it must say nothing but its fact.
-    old, new = _wording(earlier, spare_words=0), _wording(later, spare_words=4)
-    if earlier.speaker != later.speaker:  # "I" would be two people.
-        old, new = earlier.statement, later.statement
-    return Question(_INSTRUCTIONS, f"{quoted(old)}, then {quoted(new)}:", _SCHEMA)
+
+def _wordings(earlier: Fact, later: Fact) -> list[tuple[str, str]]:
+    """The pair in the user's own words, which a model judges best, then in the third person."""
+    # Words such as "also" and "these days" are welcome in the later quote. The earlier fact may be
+    # retired, so its quote must say no more than it does.
+    can_quote = _quote_serves(earlier, spare_words=0) and _quote_serves(later, spare_words=4)
+    quotes = (
+        [(earlier.quote, later.quote)] if can_quote and earlier.speaker == later.speaker else []
+    )
+    return [*quotes, (earlier.statement, later.statement)]
 
 
-def _wording(fact: Fact, spare_words: int) -> str:
-    """The user's own words, which a model judges best, unless they say much less or much more."""
+def _quote_serves(fact: Fact, spare_words: int) -> bool:
+    """Whether the quote has at least half of the fact's words, and is not much longer."""
     said, stated = (keywords_of(re.sub(r"\d+", " ", it)) for it in (fact.quote, fact.text))
-    is_whole = 2 * len(said & stated) >= len(stated)
-    return fact.quote if is_whole and len(said - stated) <= spare_words else fact.statement
+    return 2 * len(said & stated) >= len(stated) and len(said) <= len(stated) + spare_words
 
 
 def _read(old: Fact, new: Fact, reply: ModelReply) -> bool:

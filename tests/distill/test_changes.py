@@ -192,6 +192,14 @@ def test_the_judge_sees_the_quote_only_if_it_says_just_the_fact(engine_with, lin
     assert reader.judged == [shown]
 
 
+def test_a_yes_for_facts_with_nothing_in_common_must_hold_in_both_wordings(engine_with):
+    reader = Reader([DENVER, WARFARIN])
+    engine = engine_with(lambda it: {"answer": "yes"} if 'Denver", then' in it else reader(it))
+    tell(engine, DENVER, WARFARIN)
+    assert reader.judged == [(fact(DENVER), fact(WARFARIN))]
+    assert len(engine.facts("ann")) == 2
+
+
 def test_a_fact_that_is_close_only_in_meaning_is_found_by_recall(make_memory_engine):
     lines = [
         "I am a vegan | The user is a vegan. | diet",
