@@ -247,7 +247,7 @@ def test_no_vector_of_it_stays_and_the_others_do(memory_engine):
     memory_engine.add([user(SECRET), user("My car is a Volvo")], "dana")
     memory_engine.add_fact("dana", "The user has sarcoidosis")
     memory_engine.flush()
-    assert len(vectors()) == 3
+    assert {text_key(SECRET), text_key("The user has sarcoidosis")} < vectors()
     memory_engine.forget("dana", "sarcoidosis")
     assert vectors() == {text_key("My car is a Volvo")}
 
