@@ -148,6 +148,11 @@ class PassageTable:
         """Whether an embedding model for English will do for this user."""
         return self.languages[ENGLISH] >= (1 - FOREIGN_SHARE) * self.languages.total()
 
+    @property
+    def has_foreign_text(self) -> bool:
+        """Whether any message is known to be in another language than English."""
+        return self.languages.total() > self.languages[ENGLISH]
+
     def extend(self, passages: Iterable[Passage]) -> None:
         """Add passages. Sessions may interleave, but each one's messages must come in order."""
         first = len(self)

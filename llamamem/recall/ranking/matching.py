@@ -50,7 +50,7 @@ class Matches(NamedTuple):
     found: Rows
     # The highest relevance.
     best: float
-    # The highest relevance that a row can have if it was not found. None if all rows were compared.
+    # The highest relevance that a row can have if it was not found. None if the history is short.
     unfound: float | None
     # Whether a low relevance can be trusted to mean that a passage is beside the point.
     is_calibrated: bool
@@ -64,36 +64,30 @@ def match(
     keep: Callable[[Rows], Rows] = lambda rows: rows,
 ) -> Matches:
     """Search `among` some rows or all, and score those of the results that `keep` returns."""
-    table, name = source.table, (source.model or "").lower()
-    calibration = next((it for part, it in CALIBRATIONS.items() if part in name), UNCALIBRATED)
-    texts = [question.text, *[f"{question.context} {question.text}"] * bool(question.context)]
-    dense, keywords, relevance = np.zeros((3, len(table) + 1), np.float32)
-    found, share, has_cosines = np.empty(0, np.intp), np.float32(1 / len(texts)), False
-    unfound = None
-    for text in texts:
-        all_cosines, all_bm25 = search(text, among)
-        if calibration.english_only:  # To such a model, all that it cannot read looks alike.
-            is_unread = question.is_foreign or table.columns["foreign"]
-            all_cosines = np.where(is_unread, np.float32(np.nan), all_cosines)
-        rows = np.flatnonzero(~(np.isnan(all_cosines) & np.isnan(all_bm25)))
-        rows = _newest_copies(table, keep(rows))
-        cosines, bm25 = all_cosines[rows], all_bm25[rows]
+    table, calibration = source.table, _calibration_of(source.model)
+    texts = [(question.text, question.keywords)]
+    if question.context:
+        texts.append((both := f"{question.context} {question.text}", keyword_ids(both)))
+    dense, keywords, mean, relevance = np.zeros((4, len(table) + 1), np.float32)
+    found, unfound, has_cosines = [], None, False
+    for text, terms in texts:
+        rows, cosines, bm25 = _results(table, search(text, among), question, calibration, keep)
         lowest = float(np.fmin.reduce(cosines, initial=np.inf))
         has_cosines = lowest < np.inf
-        by_keywords = _scaled(bm25, 0)
-        keywords[rows] += share * by_keywords
-        dense[rows] += share * (_scaled(cosines, lowest) if has_cosines else by_keywords)
-        keyword_count = len(question.keywords if text is question.text else keyword_ids(text))
-        absolute = _relevance(cosines, calibration, bm25 / _best_bm25(table, keyword_count))
+        by_keywords = _scaled(bm25, 0) / len(texts)
+        by_meaning = _scaled(cosines, lowest) / len(texts) if has_cosines else by_keywords
+        keywords[rows] += by_keywords
+        dense[rows] += by_meaning
+        mean[rows] += (by_meaning + by_keywords) / 2
+        absolute = _relevance(cosines, calibration, bm25 / _best_bm25(table, len(terms)))
         relevance[rows] = np.maximum(relevance[rows], absolute)
-        found = np.concatenate([found, rows])
-        if np.count_nonzero(~np.isnan(all_cosines)) >= SEARCH_DEPTH:
+        found.append(rows)
+        if has_cosines and len(table) > SEARCH_DEPTH and calibration is not UNCALIBRATED:
             unfound = max(unfound or 0, calibration.relevance(lowest))
+    rows = distinct(np.concatenate(found))
+    best = float(relevance[rows].max(initial=0))
     is_calibrated = has_cosines and calibration is not UNCALIBRATED
-    both = (dense + keywords) / np.float32(2)
-    found = distinct(found)
-    best = float(relevance[found].max(initial=0))
-    return Matches(dense, keywords, both, relevance, found, best, unfound, is_calibrated)
+    return Matches(dense, keywords, mean, relevance, rows, best, unfound, is_calibrated)
 
 
 def on_one_scale(matches: dict[int, Matches]) -> dict[int, Matches]:
@@ -109,6 +103,28 @@ def distinct(rows: Rows) -> Rows:
     """Sorted, and each once. Several times faster than np.unique, which hashes."""
     rows = np.sort(rows)
     return np.concatenate([rows[:1], rows[1:][rows[1:] != rows[:-1]]])
+
+
+def _calibration_of(model: str | None) -> Calibration:
+    name = (model or "").lower()
+    return next((it for part, it in CALIBRATIONS.items() if part in name), UNCALIBRATED)
+
+
+def _results(
+    table: PassageTable,
+    scores: tuple[Scores, Scores],
+    question: Question,
+    calibration: Calibration,
+    keep: Callable[[Rows], Rows],
+) -> tuple[Rows, Scores, Scores]:
+    """The rows that a search found, with their cosines and BM25 scores."""
+    cosines, bm25 = scores
+    # To a model for English, all that it cannot read looks alike.
+    if calibration.english_only and (question.is_foreign or table.has_foreign_text):
+        is_unread = question.is_foreign or table.columns["foreign"]
+        cosines = np.where(is_unread, np.float32(np.nan), cosines)
+    rows = _newest_copies(table, keep(np.flatnonzero(~np.isnan(np.fmax(cosines, bm25)))))
+    return rows, cosines[rows], bm25[rows]
 
 
 def _relevance(cosines: Scores, calibration: Calibration, keyword_shares: Scores) -> Scores:

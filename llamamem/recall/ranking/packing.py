@@ -162,23 +162,19 @@ class _Packer:
         return Recalled(missed=self._hits(self.missed[:MISSED]))
 
     def _item(self, choice: Choice, room: int, paid_day: date | None = None) -> _Item:
-        table, _, _, owner = self._sources[choice.source]
-        passage = narrowed(table.passages[choice.row], self._words)
-        mark = table.revisions.mark(choice.row)
+        source, row, _, _ = choice
+        table, _, _, owner = self._sources[source]
+        passage, mark = narrowed(table.passages[row], self._words), table.revisions.mark(row)
         day = local_date(passage.timestamp, self._now.tzinfo)
         entry, tokens = Entry(passage, day, label(passage, owner, mark)), passage.tokens
         if tokens <= MAY_FIT * room:
-            lead = GOES_ON if self._joins_run(choice, entry) else entry.label
-            tokens = _count(table, written(lead, passage.text))
+            before, after = self.chosen.get((source, row - 1)), self.chosen.get((source, row + 1))
+            joins = (before and is_run(before.entry, entry)) or (
+                after and is_run(entry, after.entry)
+            )
+            tokens = _count(table, written(GOES_ON if joins else entry.label, passage.text))
             tokens += DAY_LINE_TOKENS * (day not in self._days and day != paid_day)
         return _Item(choice, entry, bool(mark), tokens)
-
-    def _joins_run(self, choice: Choice, entry: Entry) -> bool:
-        before = self.chosen.get((choice.source, choice.row - 1))
-        after = self.chosen.get((choice.source, choice.row + 1))
-        return bool(before and is_run(before.entry, entry)) or bool(
-            after and is_run(entry, after.entry)
-        )
 
     def _count_block(self, text: str) -> int:
         # One owner's lines must not stay in another's cache, where erasure would miss them.

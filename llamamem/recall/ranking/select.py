@@ -65,7 +65,9 @@ def select(
     else:
         matches = _search_all(sources, asked, query.question, shown, hidden)
         floor = _relevance_floor(asked, list(matches.values()))
-        choices = _by_worth(sources, asked, matches, hidden, floor)
+        choices = _by_worth(
+            sources, asked, matches, hidden, floor, RERANK_DEPTH + limit // LABEL_TOKENS
+        )
         if rerank:
             best = list(islice(choices, max(RERANK_DEPTH, limit // 20)))
             choices = reranked(sources, asked, query.question, best, rerank)
@@ -88,7 +90,7 @@ def _relevance_floor(asked: Question, matches: Sequence[Matches]) -> float:
     if not (best and best.is_calibrated):
         return ANY_RELEVANCE
     low, high = PERSONAL_RAMP if asked.is_personal else GENERAL_RAMP
-    return float(np.interp(best.best, [low, high], [low, LEAST_RELEVANCE]))
+    return low + (LEAST_RELEVANCE - low) * min(max((best.best - low) / (high - low), 0), 1)
 
 
 def _by_worth(
@@ -97,6 +99,7 @@ def _by_worth(
     matches: dict[int, Matches],
     hidden: Rows,
     floor: float,
+    depth: int,
 ) -> Iterator[Choice]:
     """The candidates that bear on the question, those that give most for their tokens first."""
     rankings, top = [], -math.inf
@@ -114,7 +117,7 @@ def _by_worth(
         closeness = (matched.both[found.rows] + np.asarray(values.get("identifier", 0)))[bearing]
         if closeness.max() > CLOSE_MATCH:
             worth[closeness.argmax()] = np.inf
-        order = np.argsort(-worth)
+        order = np.argsort(-worth)[:depth]
         columns = (-worth[order]).tolist(), rows[order].tolist(), scores[order].tolist()
         rankings.append(zip(*columns, repeat(source)))
         top = max(top, float(scores.max()))
@@ -133,6 +136,8 @@ def _search_all(
     same_question = own.lines_of(text)
 
     def not_in_window(rows: Rows) -> Rows:
+        if not len(hidden):
+            return rows
         keep = ~is_among(own, rows, hidden)
         if len(same_question):  # Asked before, it is not shown again, but it leads to its answer.
             keep |= is_among(own, rows, same_question) & ~np.isin(rows, shown)
