@@ -125,18 +125,12 @@ def local_date(moment: datetime, zone: tzinfo | None) -> date:
 
 def pin_dates(text: str, said: date) -> str:
     """`text`, with "yesterday" turned into "yesterday (2023-05-07)" and so on."""
+    return _TO_PIN.sub(lambda it: f"{it[0]} ({day})" if (day := _pinned(it, said)) else it[0], text)
 
-    def pin(match: re.Match[str]) -> str:
-        try:
-            unit, (first, last) = _relative(match, said)
-        except ValueError, OverflowError:  # Not a number, or off the end of the calendar.
-            return match[0]
-        forms = {"day": first, "month": f"{MONTHS[first.month - 1]} {first.year}"}
-        # A week is a range, since a model takes "the week of 1 May" for the day itself.
-        pinned = first.year if unit == "year" else forms.get(unit, f"{first} to {last}")
-        return f"{match[0]} ({pinned})"
 
-    return _TO_PIN.sub(pin, text)
+def relative_dates(text: str, said: date) -> dict[str, str]:
+    """Each phrase in `text` such as "yesterday", in lower case, with the date that it means."""
+    return {it[0].lower(): day for it in _TO_PIN.finditer(text) if (day := _pinned(it, said))}
 
 
 def with_digits(text: str) -> str:
@@ -169,6 +163,16 @@ def dates_in(text: str, today: date, years: Collection[int]) -> tuple[list[list[
             dates.append(readings)
         rest, end = f"{rest} {text[end : match.start()]}", match.end()
     return dates, f"{rest} {text[end:]}"
+
+
+def _pinned(match: re.Match[str], said: date) -> str | None:
+    try:
+        unit, (first, last) = _relative(match, said)
+    except ValueError, OverflowError:  # Not a number, or off the end of the calendar.
+        return None
+    forms = {"day": first, "month": f"{MONTHS[first.month - 1]} {first.year}", "year": first.year}
+    # A week is a range, since a model takes "the week of 1 May" for the day itself.
+    return str(forms.get(unit, f"{first} to {last}"))
 
 
 def _readings(match: re.Match[str], today: date, years: list[int]) -> Iterator[Days]:

@@ -295,6 +295,13 @@ def test_without_facts_it_gets_what_the_user_said_of_themselves():
     ]
 
 
+def test_asked_when_a_relative_date_is_worked_out_beside_the_words_as_said():
+    table = table_of(old=[message("I sold the boat yesterday.")])
+    line = "user (yesterday = 2025-04-30): I sold the boat yesterday."
+    assert line in recall(table, "When did I sell the boat?").text
+    assert "user: I sold" in recall(table, "Did I sell the boat?").text
+
+
 def test_small_talk_and_general_questions_get_standing_facts_only():
     table = table_of([fact("Is deaf.", standing=True), fact("Owns a boat.")], old=crowd())
     for question in "thanks", "What is the capital of Australia?":

@@ -134,7 +134,12 @@ def test_a_session_that_is_taken_up_again_has_several_conversations():
 
 @pytest.mark.parametrize(
     "question",
-    ["When was the last time I went skiing?", "What did I say about rent last time?", "And today?"],
+    [
+        "When was the last time I went skiing?",
+        "What did I say about rent last time?",
+        "And today?",
+        "Can we talk today?",
+    ],
 )
 def test_a_question_with_a_subject_is_no_recap(question):
     assert not read_question(question, calls(), NOW).is_recap

@@ -2,11 +2,12 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from datetime import date, datetime
+from itertools import islice
 from typing import NamedTuple
 
 import msgspec
 
-from llamamem.recall.dates import local_date
+from llamamem.recall.dates import local_date, relative_dates
 from llamamem.recall.passages import PASSAGE_TOKENS, narrowed
 from llamamem.recall.ranking.rendering import GOES_ON, Entry, is_run, label, render, written
 from llamamem.recall.ranking.source import Source
@@ -26,6 +27,8 @@ MAY_FIT = 1.2
 MAX_MISFITS = 20
 # The most passages that one passage brings with it, itself included.
 MAX_GROUP = 6
+# The most dates that one label works out.
+MAX_PINS = 2
 # Longer text is counted in pieces by count_tokens, whose figure is the one that binds.
 _COUNTED_BY_LINE = 10_000
 
@@ -57,13 +60,15 @@ def pack(
     shown: Collection[int] = (),
     shares: dict[str, float] = SHARES,
     alone: bool = False,
+    pinned: int = 0,
 ) -> Recalled:
     """Take `choices` in order, each if it fits together with what it must not be shown without.
 
     `words` are the question's, and `shown` are the first source's rows that the prompt has already.
-    With `alone`, a passage brings nothing with it.
+    With `alone`, a passage brings nothing with it. In the labels of the first `pinned` messages,
+    words such as "yesterday" are worked out as dates.
     """
-    packer = _Packer(sources, token_limit, now, words, shares)
+    packer = _Packer(sources, token_limit, now, words, shares, pinned)
     for choice in choices:
         source, row, _, _ = choice
         if (source, row) not in packer.chosen:
@@ -102,7 +107,9 @@ class _Packer:
         now: datetime,
         words: Collection[str],
         shares: dict[str, float],
+        pinned: int,
     ) -> None:
+        self._pinned = pinned
         self._sources, self._now, self._words = sources, now, words
         self._limit, self._shares = token_limit, shares
         self._room = token_limit - _count(sources[0].table, render([], now))
@@ -166,7 +173,12 @@ class _Packer:
         table, _, _, owner = self._sources[source]
         passage, mark = narrowed(table.passages[row], self._words), table.revisions.mark(row)
         day = local_date(passage.timestamp, self._now.tzinfo)
-        entry, tokens = Entry(passage, day, label(passage, owner, mark)), passage.tokens
+        notes = [mark] if mark else []
+        if self._pinned and passage.kind == "message":
+            self._pinned -= 1
+            dates = islice(relative_dates(passage.text, day).items(), MAX_PINS)
+            notes += [f"{phrase} = {meant}" for phrase, meant in dates]
+        entry, tokens = Entry(passage, day, label(passage, owner, notes)), passage.tokens
         if tokens <= MAY_FIT * room:
             before, after = self.chosen.get((source, row - 1)), self.chosen.get((source, row + 1))
             joins = (before and is_run(before.entry, entry)) or (

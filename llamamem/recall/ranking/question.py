@@ -10,7 +10,7 @@ from difflib import get_close_matches
 from llamamem.recall.cues import CONSENT, FIRST_PERSON, asks, word_set
 from llamamem.recall.keywords import identifiers, keyword_ids, with_terms
 from llamamem.recall.languages import ENGLISH, language_of
-from llamamem.recall.ranking.timeframe import ANY_SESSION, Period, read_timeframe
+from llamamem.recall.ranking.timeframe import ANY_SESSION, Period, read_timeframe, within
 from llamamem.recall.table import PassageTable
 from llamamem.records.codec import storable_text
 from llamamem.records.message import Message
@@ -59,6 +59,7 @@ _ABOUT_TALK = re.compile(
     r"|br(?:ing|ought) up|c[ao]me up|(?:did|have) (?:i|you) (?:ask|tell)\w*"
     r"|gesprochen|besprochen|geredet|habl\w+|parlé|discuté)\b|聊|谈|讨论|说了"
 )
+_TO_TALK = re.compile(r"\b(?:(?:can|could|shall|should) we|let['’]s|to) (?:talk|chat|speak)\b")
 # A question with no other keywords than these asks for all that was said at some time.
 _RECAP_KEYWORDS = keyword_ids(
     "tell told talk discuss discussion chat spoke speak conversation session call say said mention "
@@ -138,7 +139,7 @@ def read_question(
     leans_back = _GOES_ON.match(lower) or (len(words) <= 8 and _POINTS_BACK.intersection(words))
     context = _last_turn(earlier) if leans_back or len(words) <= 2 else ""
     periods, timeless, names_conversations = read_timeframe(nameless, table, session_id, now)
-    about_talk = names_conversations or bool(_ABOUT_TALK.search(lower))
+    about_talk = names_conversations or bool(_ABOUT_TALK.search(_TO_TALK.sub("", lower)))
     is_recap = about_talk and keyword_ids(_RECAP_FOREIGN.sub(" ", timeless)) <= _RECAP_KEYWORDS
     if is_recap and not (periods or names_conversations):
         is_recap = not named and not {"we", "our"}.isdisjoint(words)  # "What have we discussed?"
@@ -159,7 +160,7 @@ def read_question(
             nameless != text
             or asks_suggestion
             or speaker == "assistant"
-            or (about_talk and periods)
+            or (about_talk and within(table, periods).any())
             or _OWN.search(f"{context.lower()} {lower}")
         ),
         is_recap=is_recap,

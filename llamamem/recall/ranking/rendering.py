@@ -50,14 +50,13 @@ def render(entries: Iterable[Entry], now: datetime) -> str:
     )
 
 
-def label(passage: Passage, owner: str | None = None, mark: str = "") -> str:
-    """Who or what `passage` is from, whose memory it is in if that is shared, and any `mark`."""
+def label(passage: Passage, owner: str | None, notes: list[str]) -> str:
+    """Who or what `passage` is from, whose memory it is in if that is shared, and `notes`."""
     name = (passage.name or "")[:_NAME_CHARS]
     if name and not name.isalpha():
         name = _NOT_IN_NAMES.sub(" ", name).strip()
-    notes = [mark] if mark else []
     if owner is not None:
-        notes.insert(0, f"shared by {_NOT_IN_OWNERS.sub(' ', owner[:_OWNER_CHARS]).strip()}")
+        notes = [f"shared by {_NOT_IN_OWNERS.sub(' ', owner[:_OWNER_CHARS]).strip()}", *notes]
     if passage.kind != "message":
         return f"({', '.join([f'{passage.kind} {name}'.strip(), *notes])}):"
     speaker = passage.role if not name or name.lower() in _ROLES else name

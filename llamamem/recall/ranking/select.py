@@ -40,6 +40,9 @@ LEAST_RELEVANCE = 0.08
 ANY_RELEVANCE = 1e-9
 # A memory's best match is sure of a place if it has this much of the best match of all.
 CLOSE_MATCH = 0.25
+# Asked when something was, a small model takes "yesterday" for the day on which it was said. So the
+# dates in this many of the best messages are worked out for it.
+PINNED_PASSAGES = 4
 
 
 def select(
@@ -81,6 +84,7 @@ def select(
         words=asked.words,
         shown=in_prompt,
         shares=shares,
+        pinned=PINNED_PASSAGES if asked.asks_when else 0,
     )
 
 
