@@ -77,7 +77,6 @@ def test_a_system_message_in_the_history_is_sent_for_that_call(memory_engine, sc
         {"output_class": Claim},
         {"chat_history": "Hi"},
     ],
-    ids=str,
 )
 def test_a_wrong_option_changes_nothing(memory_engine, scripted_llm, ask, options):
     with pytest.raises(InputError):
