@@ -11,7 +11,7 @@ DIVISOR = 400
 SECTIONS = ["window", "recall", "turn", "prefix", "growth-window", "growth-recall", "load-file"]
 
 
-@pytest.mark.parametrize("section", [*SECTIONS, "features", "idle", "flush"])
+@pytest.mark.parametrize("section", [*SECTIONS, "features", "idle", "flush", "vectors-giant"])
 def test_a_section_gives_whole_tables_and_finds_no_fault(section, tmp_path):
     tables = measure(section, tmp_path, DIVISOR, with_peers=False)
     assert tables

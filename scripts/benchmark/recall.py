@@ -8,7 +8,7 @@ from llamamem import Engine
 from llamamem.memory.explanation import Explanation
 from scripts.benchmark.bench import USER, Bench
 from scripts.benchmark.chatter import Said
-from scripts.benchmark.report import Table
+from scripts.benchmark.report import Cell, Table
 from scripts.benchmark.timing import Case, seconds_for
 
 MESSAGES = 5000
@@ -31,7 +31,8 @@ def preview_cases(bench: Bench, engine: Engine, ask: Callable[[], str]) -> list[
         return ask()
 
     def index_pending() -> None:
-        engine.search("anything", USER)  # Unlike `flush`, this does not visit every user.
+        engine.flush()
+        engine.search("anything", USER)
 
     return [
         Case(name, session.preview, partial(question, written), index_pending, keep=recalled_hits)
@@ -60,8 +61,15 @@ def beside_mem0(bench: Bench) -> Iterator[Table]:
     def store(messages: list[Said], user_id: str, session_id: str) -> None:
         engine.add(messages, user_id, session_id)
         engine.flush()
+        _find(engine, messages[-1]["content"], user_id)
 
-    writers = {"llamamem": store} | {name: partial(_add, it) for name, it in peers.items()}
+    def store_for_keywords(messages: list[Said], user_id: str, session_id: str) -> None:
+        by_keyword.add(messages, user_id, session_id)
+        _find(by_keyword, messages[-1]["content"], user_id)
+
+    by_keyword = bench.engine("by-keyword")
+    writers = {"llamamem": store, "llamamem, until found by keyword": store_for_keywords}
+    writers |= {name: partial(_add, it) for name, it in peers.items()}
     for write in writers.values():
         write(bench.chatter.messages(4), USER, "warm-up")
     seconds = dict.fromkeys(writers, 0.0)
@@ -69,31 +77,39 @@ def beside_mem0(bench: Bench) -> Iterator[Table]:
         messages = bench.chatter.messages(SESSION_MESSAGES)
         for name, write in writers.items():
             seconds[name] += seconds_for(write, messages, USER, f"past-{number}")
+            by_keyword.flush()  # Its background embedding must not slow the others.
     yield Table(
         f"Store and index {size:,} messages",
         ["Memory", "Messages a second", "Time, times llamamem's"],
         [[name, size / spent, spent / seconds["llamamem"]] for name, spent in seconds.items()],
         f"In batches of {SESSION_MESSAGES}, each searchable and on disk before the next, with the"
-        " same embedding model file and no language model (Mem0: `infer=False`). llamamem indexes"
-        " keywords too, and does not embed the punctuation around words. Mem0 is on its default"
-        " embedded Qdrant, without its optional spaCy.",
+        " same embedding model file and no language model (Mem0: `infer=False`). llamamem's time"
+        " ends with a search that finds the batch's last message: in the first row once all have"
+        " vectors, and in the second at once. It does not embed the punctuation around words. Mem0"
+        " is on its default embedded Qdrant, without its optional spaCy.",
     )
 
     # Embedding the question is the largest part, so its length matters.
-    short = _question_cases(bench, engine, peers, bench.chatter.short_question)
-    long = _question_cases(bench, engine, peers, bench.chatter.question)
-    bench.race(short + long, budget=1)
+    chatter = bench.chatter
+    lengths = {
+        15: chatter.short_question,
+        32: chatter.question,
+        128: lambda: " ".join([*(chatter.statement() for _ in range(3)), chatter.question()]),
+    }
+    columns = [_question_cases(bench, engine, peers, ask) for ask in lengths.values()]
+    bench.race([case for column in columns for case in column], budget=1)
+    rows: list[list[Cell]] = [[case.name] for case in columns[0]]
+    for column in columns:
+        for row, case in zip(rows, column, strict=True):
+            row += [case.ms, case.ms / column[0].ms]
     yield Table(
         f"Question to finished prompt, one user with {size:,} messages",
-        ["Memory", "Short question, ms", "Times the first", "Long question, ms", "Times the first"],
-        [
-            [a.name, a.ms, a.ms / short[0].ms, b.ms, b.ms / long[0].ms]
-            for a, b in zip(short, long, strict=True)
-        ],
-        "Medians, with a new question of about 15 or 32 tokens each time. llamamem"
+        ["Memory", *(it for n in lengths for it in (f"{n} tokens, ms", "Times the first"))],
+        rows,
+        "Medians, with a new question of about that length each time. llamamem"
         " (`session.preview`) embeds the question, searches by meaning and by keyword, reads the"
-        " window and builds the prompt. After a write it first indexes whatever new text the window"
-        " lacks. Mem0 only searches.",
+        " window and builds the prompt. After a write it first indexes the new text's keywords."
+        " Mem0 only searches.",
     )
 
 
@@ -104,6 +120,11 @@ def _question_cases(
     for case in cases:
         case.name = f"llamamem, {case.name}"
     return cases + [Case(name, partial(_search, memory), ask) for name, memory in peers.items()]
+
+
+def _find(engine: Engine, text: str, user_id: str) -> None:
+    if text not in [hit.text for hit in engine.search(text, user_id)]:
+        raise RuntimeError("a message was not found right after it was stored")
 
 
 def _add(memory: Any, messages: list[Said], user_id: str, session_id: str) -> None:

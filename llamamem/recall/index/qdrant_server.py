@@ -110,7 +110,9 @@ class ServerIndex(Index):
 
     def before_removal(self, owner: str) -> None:
         """Note the removal in the store, so that any process can finish it."""
-        self._repository.commit(KEEPER, Change(REMOVALS.of(self._tenant(owner)), [b"1"], keep=0))
+        note = Change(REMOVALS.of(self._tenant(owner)), [b"1"], keep=0)
+        # A Redis that is out of memory still takes a commit that starts with a removal.
+        self._repository.commit(KEEPER, Change(REMOVALS.of(), keep=0), note)
 
     def after_removal(self, owner: str) -> None:
         """Delete the points of what the owner has lost, soon."""
