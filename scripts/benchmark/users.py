@@ -16,6 +16,7 @@ from scripts.benchmark.timing import Case
 USERS = 10_000
 FEW_USERS = 2
 CHECKPOINTS = 10
+QUESTION = "What is my policy number?"
 HEAVY = {"llama_index", "openai", "qdrant_client", "qdrant_edge", "fastembed", "numpy", "redis"}
 LIGHT_COMMANDS = {
     "`import llamamem`": ["-c", "import llamamem"],
@@ -44,8 +45,10 @@ def _serve(bench: Bench, users: int) -> list[list[Cell]]:
     with create_engine(bench.config(f"users-{users}")) as engine:
         for served in range(1, users + 1):
             user_id = f"user-{served}"
-            bench.fill(engine, 2, user_id=user_id)
-            recalled_hits(engine.session(user_id).preview(bench.chatter.question()))
+            turn = bench.chatter.messages(2)
+            turn[0]["content"] = f"My policy number is P-{served}. {turn[0]['content']}"
+            engine.add(turn, user_id, "past")
+            recalled_hits(engine.session(user_id).preview(QUESTION))
             if served % max(1, users // CHECKPOINTS) == 0:
                 rows.append([served, resident_bytes() / 1e6, private_bytes() / 1e6])
     return rows
@@ -53,7 +56,7 @@ def _serve(bench: Bench, users: int) -> list[list[Cell]]:
 
 def _start_up(bench: Bench, sizes: list[int]) -> Table:
     _serve(bench, FEW_USERS)
-    url, ask = bench.model_server(), bench.chatter.question
+    url, ask = bench.model_server(), lambda: QUESTION
 
     def python(arguments: list[str]) -> str:
         done = subprocess.run(
