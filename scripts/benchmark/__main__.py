@@ -14,7 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from scripts.benchmark.report import describe_machine
-from scripts.benchmark.sections import SECTIONS, fetch_embedding_model, run_section
+from scripts.benchmark.sections import (
+    LONG_SECTIONS,
+    SECTIONS,
+    USUAL_SECTIONS,
+    fetch_embedding_model,
+    run_section,
+)
 
 QUICK_DIVISOR = 20
 
@@ -26,7 +32,8 @@ def in_new_process[T](work: Callable[..., T], *arguments: object) -> T:
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m scripts.benchmark", description=__doc__)
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    names = f"by default {', '.join(USUAL_SECTIONS)}; only if named, {', '.join(LONG_SECTIONS)}"
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=names)
     parser.add_argument("--quick", action="store_true", help=f"1/{QUICK_DIVISOR} of each size")
     parser.add_argument("--no-peers", action="store_true", help="time llamamem alone")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
@@ -45,7 +52,7 @@ def main() -> int:
     in_new_process(fetch_embedding_model)
     results: dict[str, Any] = {"machine": machine, "quick": options.quick, "sections": {}}
     failed = []
-    for name in options.sections or SECTIONS:
+    for name in options.sections or USUAL_SECTIONS:
         started = time.monotonic()
         try:
             tables = in_new_process(run_section, name, divisor, with_peers)

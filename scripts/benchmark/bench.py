@@ -48,9 +48,10 @@ class Bench(ExitStack):
         for number in range(sessions):
             engine.add(self.chatter.messages(messages // sessions), user_id, f"past-{number}")
 
-    def model_server(self, delay: float = 0) -> str:
+    def model_server(self, delay: float = 0, word_delay: float = 0) -> str:
         """The URL of a model in a process of its own, which ends when its input closes."""
-        command = [sys.executable, "-m", "scripts.benchmark.model_server", str(delay)]
+        command = [sys.executable, "-m", "scripts.benchmark.model_server"]
+        command += [str(delay), str(word_delay)]
         pipe = subprocess.PIPE
         server = self.enter_context(subprocess.Popen(command, cwd=ROOT, stdin=pipe, stdout=pipe))
         assert server.stdout

@@ -11,7 +11,7 @@ from scripts.benchmark.bench import USER, Bench
 from scripts.benchmark.report import Table
 from scripts.benchmark.timing import Case, seconds_for
 
-MESSAGES = 1000
+MESSAGES = 500
 SHORT_SESSION = 10
 MESSAGES_PER_OTHER_USER = 20
 
@@ -61,7 +61,17 @@ class _Store:
             engine.add(self._bench.chatter.messages(2), USER, "long")
             engine.flush()
 
+        def add_secret() -> str:
+            engine.add([{"role": "user", "content": "My ferret has diabetes."}], USER, "pets")
+            engine.flush()
+            return "my ferret"
+
+        def forget(about: str) -> None:
+            if not engine.forget(USER, about).messages:
+                raise RuntimeError("nothing was forgotten")
+
         return [
+            Case("Forget a subject", forget, add_secret, engine.flush),
             Case("Replay again, adding nothing", lambda _: self._replay()),
             Case("Export", lambda _: engine.export(USER)),
             Case("List sessions", lambda _: engine.sessions(USER)),

@@ -7,8 +7,10 @@ from scripts.benchmark.bench import USER, WINDOW_ONLY, Bench
 from scripts.benchmark.footprint import disk_bytes, private_bytes, resident_bytes
 from scripts.benchmark.recall import MESSAGES, SESSION_MESSAGES, SITUATIONS, preview_cases
 from scripts.benchmark.report import Cell, Table
-from scripts.benchmark.window import memory_case
+from scripts.benchmark.timing import Case
+from scripts.benchmark.window_case import memory_case
 
+PAGE = 20
 OTHER_USERS = 1000
 OTHERS_MESSAGES = 20
 
@@ -26,6 +28,48 @@ def window(bench: Bench) -> Iterator[Table]:
         [[case.name, case.ms, case.ms / cases[0].ms] for case in cases],
         f"Medians of {len(cases[0].seconds)} turns, each size in a store of its own.",
     )
+
+
+def paging(bench: Bench) -> Iterator[Table]:
+    sizes = 100, bench.size(20_000, least=200)
+    small, large = (_paging_cases(bench, size) for size in sizes)
+    bench.race([case for pair in zip(small, large, strict=True) for case in pair])
+    yield Table(
+        f"A page of {PAGE} sessions or messages",
+        ["Page", *(f"Out of {size:,}, ms" for size in sizes), "Ratio"],
+        [[a.name, a.ms, b.ms, b.ms / a.ms] for a, b in zip(small, large, strict=True)],
+        "Medians, on a file, in an engine that has paged through this user before. Its first page"
+        " of sessions, and its first page before a message, read the whole list once.",
+    )
+
+
+def _paging_cases(bench: Bench, size: int) -> list[Case]:
+    engine = bench.engine(f"paging-{size}", **WINDOW_ONLY)
+    bench.fill(engine, size, sessions=size)
+    bench.fill(engine, size, user_id="talker")
+    session = engine.session("talker", "past-0")
+    middle_session, middle_message = f"past-{size // 2}", session.messages()[size // 2].id
+
+    async def newest_sessions(_: None) -> object:
+        return await engine.asessions(USER, PAGE)
+
+    async def newest_messages(_: None) -> object:
+        return await session.amessages(PAGE)
+
+    def write() -> None:
+        engine.add(bench.chatter.messages(2), USER, "past-0")
+
+    return [
+        Case("Newest sessions", lambda _: engine.sessions(USER, PAGE)),
+        Case("Newest sessions, async", newest_sessions),
+        Case("Newest sessions, after a write", lambda _: engine.sessions(USER, PAGE), write),
+        Case(
+            "Sessions from the middle", lambda _: engine.sessions(USER, PAGE, before=middle_session)
+        ),
+        Case("Newest messages", lambda _: session.messages(PAGE)),
+        Case("Newest messages, async", newest_messages),
+        Case("Messages from the middle", lambda _: session.messages(PAGE, middle_message)),
+    ]
 
 
 def recall(bench: Bench) -> Iterator[Table]:

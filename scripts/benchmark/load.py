@@ -15,12 +15,12 @@ from scripts.benchmark.bench import Bench
 from scripts.benchmark.chatter import Chatter
 from scripts.benchmark.model_server import tag
 from scripts.benchmark.report import Cell, Table
+from scripts.benchmark.timing import longest_stall
 
 SESSIONS = 200
-SECONDS = 120
+SECONDS = 20
 MODEL_SECONDS = 0.2
 TURN_TIMEOUT_SECONDS = 120
-TICK_SECONDS = 0.005
 # Enough that every turn has something to recall, and that summaries fall due within the run.
 SEEDED = {"earlier": 4, "default": 20}
 
@@ -45,10 +45,9 @@ class Load:
         self.said[owner] = [message["content"] for message in messages]
 
     async def run(self, engine: Engine, seconds: float) -> None:
-        watcher = asyncio.create_task(self._watch_loop())
         end = time.monotonic() + seconds
-        await asyncio.gather(*(self._talk(engine, owner, end) for owner in self.said))
-        watcher.cancel()
+        talks = asyncio.gather(*(self._talk(engine, owner, end) for owner in self.said))
+        self.longest_stall = await longest_stall(talks)
 
     def damaged_sessions(self, engine: Engine) -> int:
         return sum(
@@ -71,12 +70,6 @@ class Load:
             said += [question, reply.response]
             self.wrong_replies += not reply.response.endswith(mark)
             self.with_warnings += bool(reply.warnings)
-
-    async def _watch_loop(self) -> None:
-        while True:
-            due = time.monotonic() + TICK_SECONDS
-            await asyncio.sleep(TICK_SECONDS)
-            self.longest_stall = max(self.longest_stall, time.monotonic() - due)
 
 
 def on_file(bench: Bench) -> Iterator[Table]:

@@ -9,29 +9,40 @@ from platformdirs import user_cache_path
 
 from scripts.benchmark.report import Table
 
-SECTIONS = {
+USUAL_SECTIONS = {
     "window": "window:on_file",
     "window-redis": "window:on_redis",
     "recall": "recall:beside_mem0",
+    "streaming": "versions:streaming",
+    "commands": "versions:commands",
     "turn": "turn:overhead",
+    "turn-features": "turn_features:through_each_interface",
+    "encryption": "turn_features:with_a_key",
     "prefix": "prefix:share",
     "growth-window": "growth:window",
-    "growth-recall": "growth:recall",
-    "users": "users:memory_and_start",
+    "paging": "growth:paging",
+    "replay": "replaying:short_and_long",
     "vectors-first-prompt": "vectors:first_prompt",
     "vectors-removal": "vectors:removal",
-    "vectors-memory": "vectors:memory",
-    "vectors-giant": "vectors:giant",
     "vectors-bytes": "vectors:stored_bytes",
     "load-file": "load:on_file",
     "load-redis": "load:on_redis",
     "load-postgres": "load:on_postgres",
+    "features": "features:at_two_sizes",
+}
+# These take minutes each, so they run only when they are named.
+LONG_SECTIONS = {
+    "growth-recall": "growth:recall",
+    "vectors-giant": "vectors:giant",
+    "vectors-memory": "vectors:memory",
+    "start-up": "users:start_up",
     "idle": "background:idle",
     "flush": "background:flush",
     "keeping-up": "background:keeping_up",
-    "features": "features:at_two_sizes",
     "service": "service:over_http",
+    "replay-large": "replaying:large_files",
 }
+SECTIONS = USUAL_SECTIONS | LONG_SECTIONS
 _OFFLINE = {
     "MEM0_TELEMETRY": "False",
     "OPENAI_AGENTS_DISABLE_TRACING": "1",

@@ -10,6 +10,7 @@ from typing import Any
 
 IDLE_CHECK_SECONDS = 0.01
 MAX_IDLE_CHECKS = 50
+TICK_SECONDS = 0.005
 
 
 @dataclass
@@ -80,3 +81,14 @@ def seconds_for(work: Callable[..., object], *arguments: object) -> float:
     started = time.perf_counter()
     work(*arguments)
     return time.perf_counter() - started
+
+
+async def longest_stall(work: asyncio.Future[Any]) -> float:
+    """Await `work`, and return the most seconds by which the event loop was late meanwhile."""
+    longest = 0.0
+    while not work.done():
+        due = time.monotonic() + TICK_SECONDS
+        await asyncio.sleep(TICK_SECONDS)
+        longest = max(longest, time.monotonic() - due)
+    work.result()
+    return longest

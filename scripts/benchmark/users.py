@@ -1,4 +1,4 @@
-"""Memory while serving many users in turn, then start-up on the store that this leaves."""
+"""Memory while serving many users in turn, and start-up on a store of many users."""
 
 import json
 import subprocess
@@ -24,9 +24,9 @@ LIGHT_COMMANDS = {
 }
 
 
-def memory_and_start(bench: Bench) -> Iterator[Table]:
+def start_up(bench: Bench) -> Iterator[Table]:
     users = bench.size(USERS, least=CHECKPOINTS)
-    yield memory(bench, users)
+    _serve(bench, users)
     yield _start_up(bench, [FEW_USERS, users])
 
 

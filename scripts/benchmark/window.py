@@ -3,13 +3,11 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
-from llama_index.core.base.llms.types import ChatMessage
-from llama_index.core.memory import BaseMemory
-
 from llamamem import Engine
 from scripts.benchmark.bench import USER, WINDOW_ONLY, Bench
 from scripts.benchmark.report import Table
 from scripts.benchmark.timing import Case
+from scripts.benchmark.window_case import memory_case
 
 MESSAGES = 2000
 _SAME_WORK = (
@@ -17,25 +15,6 @@ _SAME_WORK = (
     " summaries and facts off. The Agents SDK and the raw client count no tokens and build no"
     " `ChatMessage`: they read as many messages as llamamem's window holds on average."
 )
-
-
-def memory_case(bench: Bench, name: str, memory: BaseMemory, is_async: bool = False) -> Case:
-    def turn(new: list[ChatMessage]) -> list[ChatMessage]:
-        window = memory.get()
-        memory.put_messages(new)
-        return window
-
-    async def async_turn(new: list[ChatMessage]) -> list[ChatMessage]:
-        window = await memory.aget()
-        await memory.aput_messages(new)
-        return window
-
-    def new_turn() -> list[ChatMessage]:
-        return [ChatMessage(**said) for said in bench.chatter.messages(2)]
-
-    if is_async:
-        return Case(f"{name}, async", async_turn, new_turn, keep=len)
-    return Case(name, turn, new_turn, keep=len)
 
 
 def _our_cases(bench: Bench, engine: Engine, messages: int) -> list[Case]:

@@ -21,7 +21,7 @@ from llamamem.config.schema import WindowConfig
 from scripts.benchmark.bench import USER, Bench
 from scripts.benchmark.chatter import Said
 from scripts.benchmark.timing import Case
-from scripts.benchmark.window import memory_case
+from scripts.benchmark.window_case import memory_case
 
 TOKEN_LIMIT = WindowConfig().token_limit
 
