@@ -1,6 +1,6 @@
 """The engine: every user's sessions, memory and facts, on one store."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -10,9 +10,8 @@ from llama_index.core.llms import LLM, ChatMessage
 
 from llamamem import archive
 from llamamem.agent.runner import Runner
+from llamamem.catalogue import Catalogue
 from llamamem.client_context import ClientContext, build_context, load_fence
-from llamamem.config import Config
-from llamamem.config.schema import time_zone
 from llamamem.dialects.intake import to_messages
 from llamamem.distill.factbook import FactBook
 from llamamem.distill.service import Distiller
@@ -23,32 +22,23 @@ from llamamem.memory.source import MemorySource
 from llamamem.models import Model
 from llamamem.privacy.audit import AuditEntry, AuditLog, check_actor
 from llamamem.privacy.forgetter import ForgetReceipt, Forgetter
-from llamamem.recall.service import Recall
-from llamamem.records.convert import to_timestamp
 from llamamem.records.derived import Fact
-from llamamem.records.prompt import Hit, Kind
-from llamamem.repository.core import Repository
-from llamamem.repository.directory import SessionDirectory, SessionInfo
-from llamamem.repository.names import check_id, owner_of, scope_of, tenant_scope, user_id_of
-from llamamem.repository.session_log import SessionLogs
+from llamamem.repository.names import check_id, tenant_scope
 from llamamem.retention import Retention
 from llamamem.runtime.twins import async_twin
-from llamamem.session import Session, check_limit
+from llamamem.session import Session
 from llamamem.stores.base import Store
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Engine:
+class Engine(Catalogue):
     """Get one from `create_engine`, share it between threads, and `close` it at the end.
 
     Each method that can wait has an async twin, whose name starts with `a`.
     """
 
-    config: Config
     store: Store
-    logs: SessionLogs
     model: Model
-    recall: Recall
     distiller: Distiller
     _runner: Runner
     _memories: MemorySource
@@ -57,15 +47,7 @@ class Engine:
     _retention: Retention
     _monitor: Monitor
     _facts: FactBook
-    _directory: SessionDirectory
     _resources: ExitStack
-    # What its users' owner names start with. Empty outside any tenant.
-    scope: str = ""
-
-    @property
-    def repository(self) -> Repository:
-        """The typed layer over the store. It knows users by the names that `owner` gives."""
-        return self.logs.repository
 
     @property
     def llm(self) -> LLM:
@@ -75,10 +57,6 @@ class Engine:
     @property
     def _audit(self) -> AuditLog:
         return AuditLog(self.repository, self.scope)
-
-    def owner(self, user_id: str) -> str:
-        """A user's name in the repository, which includes this engine's tenant."""
-        return owner_of(user_id, self.scope)
 
     def tenant(self, name: str) -> Engine:
         """An engine whose users are apart from all others. It is cheap, and needs no closing."""
@@ -141,46 +119,6 @@ class Engine:
             guard = load_fence(fence, self.repository, user_id, self.owner) if fence else None
             log.append(records, guard)
 
-    def search(
-        self,
-        query: str,
-        user_id: str,
-        limit: int = 5,
-        *,
-        session_id: str | None = None,
-        kind: Kind | Sequence[Kind] | None = None,
-        since: datetime | str | None = None,
-        until: datetime | str | None = None,
-        where: Mapping[str, Any] | None = None,
-        min_relevance: float = 0.0,
-    ) -> list[Hit]:
-        """The best matches in one user's memory, best first.
-
-        `where` keeps the messages whose metadata has those values, and `min_relevance` the hits
-        that match at least that well, from 0 to 1. Times without a zone are in the config's.
-        """
-        owner = self.owner(user_id)
-        if not isinstance(query, str) or not isinstance(limit, int) or limit < 1:
-            raise InputError("`search` takes a string, and a limit of 1 or more")
-        if not isinstance(where, Mapping | None):
-            raise InputError("`where` takes a dict of metadata keys and values")
-        if not (isinstance(min_relevance, int | float) and 0 <= min_relevance <= 1):
-            raise InputError("`min_relevance` takes a number from 0 to 1")
-        zone = time_zone(self.config.timezone)
-        start, end = (None if time is None else to_timestamp(time, zone) for time in (since, until))
-        return self.recall.search(
-            query,
-            owner,
-            limit,
-            session_id=session_id,
-            kind=kind,
-            since=start,
-            until=end,
-            where=where,
-            min_relevance=min_relevance,
-            now=datetime.now(zone),
-        )
-
     def facts(self, user_id: str, history: bool = False) -> list[Fact]:
         """Current facts, oldest first. With `history`, superseded ones too."""
         return self._facts.list(self.owner(user_id), history)
@@ -206,33 +144,6 @@ class Engine:
         check_actor(actor)
         self._facts.remove(owner := self.owner(user_id), fact_id)
         self._audit.record_done("remove_fact", owner, actor, {"facts": 1})
-
-    def users(self) -> list[str]:
-        """The ids of this engine's users, sorted. Those of its tenants are not among them."""
-        owners = self.repository.owners(self.scope)
-        return sorted(user_id_of(owner) for owner in owners if scope_of(owner) == self.scope)
-
-    def sessions(
-        self,
-        user_id: str,
-        limit: int | None = None,
-        *,
-        before: str | SessionInfo | None = None,
-        where: Mapping[str, Any] | None = None,
-    ) -> list[SessionInfo]:
-        """A user's sessions, the most recently active last.
-
-        `limit` takes the newest, `before` is the first session of the previous page, and `where`
-        holds values that a session's metadata must have.
-        """
-        check_limit(limit)
-        if isinstance(before, SessionInfo):
-            before = before.session_id
-        elif before is not None:
-            check_id(before, "before")
-        if not isinstance(where, Mapping | None):
-            raise InputError("`where` takes a dict of metadata keys and values")
-        return self._directory.page(self.owner(user_id), limit, before, where or {})
 
     def export(self, user_id: str, *, actor: str | None = None) -> dict[str, Any]:
         """All that is held on a user, as JSON data. `actor` is a name for the audit log."""
@@ -318,12 +229,12 @@ class Engine:
 
     acontext = async_twin(context, is_slow=True)
     aadd = async_twin(add)
-    asearch = async_twin(search, is_slow=True)
+    asearch = async_twin(Catalogue.search, is_slow=True)
     afacts = async_twin(facts)
     aadd_fact = async_twin(add_fact)
     aremove_fact = async_twin(remove_fact)
-    ausers = async_twin(users, is_slow=True)
-    asessions = async_twin(sessions)
+    ausers = async_twin(Catalogue.users, is_slow=True)
+    asessions = async_twin(Catalogue.sessions)
     aexport = async_twin(export, is_slow=True)
     arestore = async_twin(restore, is_slow=True)
     aforget = async_twin(forget, is_slow=True)

@@ -16,7 +16,6 @@ from llamamem.agent.runner import Runner
 from llamamem.agent.search_tool import search_tool
 from llamamem.agent.tools import ToolLike
 from llamamem.config import Config, ConfigSource, load_config
-from llamamem.config.schema import StoreConfig
 from llamamem.distill.factbook import FactBook
 from llamamem.distill.facts import Facts, Similar
 from llamamem.distill.service import Distiller
@@ -26,21 +25,17 @@ from llamamem.engine import Engine
 from llamamem.erasure import Eraser
 from llamamem.errors import ConfigError
 from llamamem.health import Monitor
+from llamamem.layers import index_folder, open_layers, open_store
 from llamamem.memory.builder import PromptBuilder
 from llamamem.memory.source import MemorySource
 from llamamem.memory.window import Window
 from llamamem.models import Model
 from llamamem.models.building import build_embedding, build_model
 from llamamem.privacy.audit import check_actor
-from llamamem.privacy.encryption import open_lists
 from llamamem.privacy.forgetter import Forgetter
 from llamamem.privacy.redaction import Redact, Redactor
 from llamamem.privacy.rekeying import EncryptionReport, Progress, rekey
-from llamamem.recall.service import Recall
-from llamamem.repository.core import Repository
 from llamamem.repository.directory import SessionDirectory
-from llamamem.repository.leases import Leases
-from llamamem.repository.session_log import SessionLogs
 from llamamem.retention import Retention
 from llamamem.stores.base import Store
 from llamamem.stores.simple import SimpleStore
@@ -84,26 +79,21 @@ def create_engine(
 
     with ExitStack() as resources:  # Closed last to first.
         if store is None:
-            store = _open_store(config.store)
+            store = open_store(config.store)
             resources.callback(store.close)
-        repository = Repository(open_lists(store, config.privacy.keys), config.store.ttl, redactor)
-        resources.callback(repository.close)
-        leases = Leases(repository)
-        resources.callback(leases.close)
-        logs = SessionLogs(repository, window.token_limit)
-        if redactor or config.privacy.key:  # So that `engine.store`'s chat methods follow them.
-            store = store.seen_through(logs)
-
-        recall = Recall(
-            repository,
-            leases,
-            config.recall,
-            folder=_index_folder(config, store),
-            max_facts=config.facts.max_facts if config.facts.enabled else 0,
+        logs, leases, recall = open_layers(
+            config,
+            store,
+            resources,
+            redactor=redactor,
+            index_folder=index_folder(config, _store_folder(config, store)),
             embed_model=embed_model,
             postprocessors=postprocessors,
         )
-        resources.callback(recall.close)
+        repository = logs.repository
+        if redactor or config.privacy.key:  # So that `engine.store`'s chat methods follow them.
+            store = store.seen_through(logs)
+
         book = FactBook(repository)
         tasks = _background_tasks(config, llm, model, window, book, recall.similar_facts)
         distiller = Distiller(logs, leases, tasks, config.facts.idle)
@@ -163,7 +153,7 @@ def encrypt_store(
         raise ConfigError("set privacy.key first; `llamamem keygen` makes one")
     with ExitStack() as resources:
         if store is None:
-            store = _open_store(config.store)
+            store = open_store(config.store)
             resources.callback(store.close)
         report = rekey(store, config.privacy.keys, actor, progress)
         if not report.is_rotation:  # The index was made without a key. It fills again by itself.
@@ -173,31 +163,11 @@ def encrypt_store(
     return report
 
 
-def _open_store(config: StoreConfig) -> Store:
-    url = config.url.get_secret_value() if config.url else ""
-    match config.type:
-        case "simple":
-            return SimpleStore()
-        case "file":
-            return FileStore(config.path.expanduser(), timeout=config.timeout)
-        case "redis":
-            from llamamem.stores.redis import RedisStore
-
-            return RedisStore(url, prefix=config.prefix, timeout=config.timeout)
-        case "postgres":
-            from llamamem.stores.postgres import PostgresStore
-
-            return PostgresStore(url, prefix=config.prefix, timeout=config.timeout)
-
-
-def _index_folder(config: Config, store: Store) -> Path | None:
-    """None for a temporary index, which suits a store that ends with the process."""
-    if config.recall.path:
-        return config.recall.path.expanduser().absolute()
+def _store_folder(config: Config, store: Store) -> Path | None:
+    """None for a store that ends with the process."""
     if isinstance(store, SimpleStore):
         return None
-    folder = store.path if isinstance(store, FileStore) else config.store.path.expanduser()
-    return Path(folder).absolute() / "index"
+    return Path(store.path) if isinstance(store, FileStore) else config.store.path
 
 
 def _window(config: Config, model: Model) -> Window:

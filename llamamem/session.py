@@ -23,13 +23,12 @@ from llamamem.errors import InputError
 from llamamem.memory.buffer import SessionMemory
 from llamamem.memory.explanation import Explanation, explain_turn
 from llamamem.memory.source import SessionView
-from llamamem.records.codec import storable_json, storable_text
-from llamamem.records.convert import to_history, to_timestamp
-from llamamem.records.derived import Summary, recap_of
+from llamamem.records.codec import storable_json, storable_text, to_timestamp
+from llamamem.records.convert import to_history
+from llamamem.records.derived import Summary
 from llamamem.records.message import Message
 from llamamem.repository import branching, directory
-from llamamem.repository.lists import FACTS
-from llamamem.repository.names import check_id, user_id_of
+from llamamem.repository.names import check_id, check_limit, user_id_of
 from llamamem.repository.open_turn import OpenTurn
 from llamamem.repository.state import SessionState
 from llamamem.runtime.loops import HOME
@@ -165,8 +164,7 @@ class Session(BaseChatEngine):
 
     def summaries(self) -> list[Summary]:
         """The summaries of the session's older parts, and last that of the whole, if it has one."""
-        batches = self._log.repository.read(self.owner, FACTS.of(self.session_id)).records
-        return [it for it in (*self._log.summaries(), recap_of(batches)) if it and it.text]
+        return self._log.shown_summaries()
 
     def preview(
         self,
@@ -229,12 +227,6 @@ class Session(BaseChatEngine):
     def _stream(self, opening: Opening, loop: asyncio.AbstractEventLoop) -> StreamingReply:
         make_turn = partial(Turn, self._runner, opening, self, self.memory)
         return StreamingReply(TurnStream(self._runner, make_turn, loop))
-
-
-def check_limit(limit: object) -> None:
-    """Refuse a page size that is not None or a positive whole number."""
-    if limit is not None and (type(limit) is not int or limit < 1):
-        raise InputError("limit must be a whole number, 1 or more")
 
 
 def _repl(answer: Callable[[str], None]) -> None:

@@ -29,7 +29,7 @@ from llamamem.recall.ranking.signals import candidates, score, signals
 from llamamem.recall.ranking.source import Source
 from llamamem.recall.ranking.weights import CHOSEN, FITTED, WEIGHTS
 from llamamem.recall.table import Scores
-from llamamem.records.convert import to_timestamp
+from llamamem.records.codec import to_timestamp
 
 BUDGET = 1000
 RIDGE = 1e-3

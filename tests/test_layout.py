@@ -16,7 +16,7 @@ recall
 memory privacy
 distill agent
 archive erasure retention health
-session client_context engine factory
+session client_context catalogue layers engine factory
 adapters server
 transcripts evaluation testing
 cli __main__
@@ -62,6 +62,10 @@ WHEN_USED = {
     [
         ("import llamamem, llamamem.testing", LIGHT),
         ("from llamamem.cli import app; app(['--help'], standalone_mode=False)", LIGHT),
+        (
+            "from llamamem.cli import app; app(['show'], standalone_mode=False)",
+            {"llama_index.core"},
+        ),
         ("import llamamem; llamamem.create_engine({'llm': {'api_key': 'k'}})", set()),
     ],
 )

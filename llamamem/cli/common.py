@@ -6,7 +6,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from datetime import datetime
 from functools import lru_cache, wraps
@@ -24,6 +24,7 @@ from llamamem.errors import InputError
 
 if TYPE_CHECKING:
     from llamamem import Engine
+    from llamamem.catalogue import Catalogue
     from llamamem.config import ConfigSource
 
 ConfigOption = Annotated[
@@ -74,6 +75,13 @@ def open_engine(config: ConfigSource, **objects: Any) -> Iterator[Engine]:
     with create_engine(config, **objects) as engine:
         tenant = _tenant.get()
         yield engine if tenant is None else engine.tenant(tenant)
+
+
+def open_for_reading(config: ConfigSource) -> AbstractContextManager[Catalogue]:
+    """As `open_engine`, for a command that only lists or searches. It starts much sooner."""
+    from llamamem.layers import open_catalogue
+
+    return open_catalogue(config, _tenant.get())
 
 
 def import_tools(name: str | None) -> list[Any]:

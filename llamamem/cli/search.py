@@ -14,6 +14,7 @@ from llamamem.cli.common import (
     indented,
     one_line,
     open_engine,
+    open_for_reading,
     print_json,
     progress_bar,
     user_or_login,
@@ -43,8 +44,8 @@ def search(
     filters: dict[str, Any] = {"kind": kind or None, "since": since, "until": until}
     filters |= {"min_relevance": min_relevance, "where": dict(map(_condition, where or ()))}
     user_id = user_or_login(user)
-    with open_engine(config) as engine:
-        hits = engine.search(query, user_id, limit, session_id=session, **filters)
+    with open_for_reading(config) as catalogue:
+        hits = catalogue.search(query, user_id, limit, session_id=session, **filters)
     if as_json:
         print_json(hits)
     elif hits:

@@ -12,7 +12,7 @@ from llamamem.cli.common import (
     console,
     indented,
     one_line,
-    open_engine,
+    open_for_reading,
     plain,
     print_json,
     table,
@@ -22,7 +22,7 @@ from llamamem.cli.common import (
 from llamamem.errors import InputError
 
 if TYPE_CHECKING:
-    from llamamem import Engine, Session
+    from llamamem.catalogue import Catalogue
     from llamamem.records.message import Message
 
 _ROLE_STYLES = {"user": "bold cyan", "assistant": "bold green", "tool": "yellow", "system": "dim"}
@@ -38,28 +38,28 @@ def show(
 
     A list is followed by its only session, or else by the one that `chat` would go on with.
     """
-    with open_engine(config) as engine:
+    with open_for_reading(config) as catalogue:
         if session is not None:
             user_id = user_or_login(user)
-            if session not in [info.session_id for info in engine.sessions(user_id)]:
+            if session not in [info.session_id for info in catalogue.sessions(user_id)]:
                 raise InputError(f"the user {user_id!r} has no session {session!r}")
-            _print_session(engine.session(user_id, session), as_json)
+            _print_session(catalogue, user_id, session, as_json)
             return
         if user is None:
-            listed = _list_users(engine, as_json)
+            listed = _list_users(catalogue, as_json)
         else:
-            listed = _list_sessions(engine, user, as_json)
+            listed = _list_sessions(catalogue, user, as_json)
         if len(listed) > 1:
             with suppress(InputError):  # With no login name, `chat` would go on with none.
                 resumed = user_or_login(user), "default"
                 listed = [resumed] if resumed in listed else []
         if len(listed) == 1 and not as_json:
             console.print()
-            _print_session(engine.session(*listed[0]), as_json)
+            _print_session(catalogue, *listed[0], as_json)
 
 
-def _list_users(engine: Engine, as_json: bool) -> list[tuple[str, str]]:
-    users = {user_id: engine.sessions(user_id) for user_id in engine.users()}
+def _list_users(catalogue: Catalogue, as_json: bool) -> list[tuple[str, str]]:
+    users = {user_id: catalogue.sessions(user_id) for user_id in catalogue.users()}
     rows = table("User", "Sessions", "Messages", "Last active (UTC)")
     for user_id, sessions in users.items():
         messages = sum(info.messages for info in sessions)
@@ -72,8 +72,8 @@ def _list_users(engine: Engine, as_json: bool) -> list[tuple[str, str]]:
     return [(user_id, info.session_id) for user_id, found in users.items() for info in found]
 
 
-def _list_sessions(engine: Engine, user_id: str, as_json: bool) -> list[tuple[str, str]]:
-    sessions = engine.sessions(user_id)
+def _list_sessions(catalogue: Catalogue, user_id: str, as_json: bool) -> list[tuple[str, str]]:
+    sessions = catalogue.sessions(user_id)
     rows = table("Session", "Messages", "Last active (UTC)", "Title")
     for info in sessions:
         cells = info.session_id, str(info.messages), when(info.last_active), info.title or ""
@@ -85,13 +85,16 @@ def _list_sessions(engine: Engine, user_id: str, as_json: bool) -> list[tuple[st
     return [(user_id, info.session_id) for info in sessions]
 
 
-def _print_session(session: Session, as_json: bool) -> None:
-    messages, state, summaries = session.messages(), session.state.copy(), session.summaries()
+def _print_session(catalogue: Catalogue, user_id: str, session_id: str, as_json: bool) -> None:
+    from llamamem.repository.state import SessionState
+
+    log = catalogue.logs.log(catalogue.owner(user_id), session_id)
+    messages, state, summaries = log.page(), SessionState(log).copy(), log.shown_summaries()
     if as_json:
-        ids = {"user_id": session.user_id, "session_id": session.session_id}
+        ids = {"user_id": user_id, "session_id": session_id}
         print_json({**ids, "messages": messages, "state": state, "summaries": summaries})
         return
-    console.rule(one_line(f"{session.user_id} · {session.session_id}"), align="left")
+    console.rule(one_line(f"{user_id} · {session_id}"), align="left")
     turn = 0
     for position, message in enumerate(messages):
         opens_turn = message.role == "user" or position == 0

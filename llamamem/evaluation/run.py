@@ -20,7 +20,7 @@ from llamamem.evaluation.dataset import LabelledUser, Probe
 from llamamem.evaluation.measures import answer_f1, answer_found, evidence_recall, is_shown_alone
 from llamamem.evaluation.scratch import NEW_SESSION, Progress, StoredUser, scratch
 from llamamem.memory.explanation import Explanation
-from llamamem.records.convert import to_timestamp
+from llamamem.records.codec import to_timestamp
 from llamamem.records.prompt import Recalled
 from llamamem.runtime.loops import HOME
 

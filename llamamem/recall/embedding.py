@@ -5,15 +5,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from hashlib import blake2b, shake_128
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from llama_index.core.base.embeddings.base import BaseEmbedding
 from numpy.typing import NDArray
 
 from llamamem.errors import LlamaMemError, RecallError
 from llamamem.runtime.forking import restart_after_fork
 from llamamem.runtime.pools import ThreadPool
+
+if TYPE_CHECKING:
+    from llama_index.core.base.embeddings.base import BaseEmbedding
 
 type Vectors = NDArray[np.float32]
 

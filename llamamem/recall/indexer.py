@@ -5,8 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from itertools import islice
-
-from llama_index.core.base.embeddings.base import BaseEmbedding
+from typing import TYPE_CHECKING
 
 from llamamem.config.schema import EmbeddingConfig
 from llamamem.recall.embedding import Embedder, LlamaIndexEmbedder
@@ -16,6 +15,9 @@ from llamamem.repository.core import Repository
 from llamamem.repository.leases import Leases
 from llamamem.repository.retrying import until_committed
 from llamamem.runtime.tracing import span
+
+if TYPE_CHECKING:
+    from llama_index.core.base.embeddings.base import BaseEmbedding
 
 # A local model embeds this many passages in about a tenth of a second.
 SMALL_BACKLOG = 64

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from llama_index.core.schema import NodeWithScore, TextNode
-
 from llamamem.errors import RecallError
 from llamamem.privacy.masking import without_secrets
 from llamamem.recall.ranking.search import Rerank
@@ -13,6 +11,7 @@ from llamamem.records.prompt import Hit
 
 if TYPE_CHECKING:
     from llama_index.core.postprocessor.types import BaseNodePostprocessor
+    from llama_index.core.schema import NodeWithScore
 
 
 def reranker(postprocessors: Sequence[BaseNodePostprocessor]) -> Rerank | None:
@@ -38,6 +37,8 @@ def reranker(postprocessors: Sequence[BaseNodePostprocessor]) -> Rerank | None:
 
 
 def _node(node_id: str, hit: Hit) -> NodeWithScore:
+    from llama_index.core.schema import NodeWithScore, TextNode
+
     metadata = {
         "kind": hit.kind,
         "session_id": hit.session_id,

@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from llama_index.core.base.embeddings.base import BaseEmbedding
-
 from llamamem.config.schema import RecallConfig
 from llamamem.errors import InputError, RecallError
 from llamamem.recall.backlog import Backlog, IndexStatus, Progress
@@ -33,6 +31,7 @@ from llamamem.repository.names import user_id_of
 from llamamem.runtime.tracing import span
 
 if TYPE_CHECKING:
+    from llama_index.core.base.embeddings.base import BaseEmbedding
     from llama_index.core.postprocessor.types import BaseNodePostprocessor
 
 log = logging.getLogger("llamamem")

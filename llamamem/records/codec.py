@@ -3,6 +3,7 @@
 import json
 import secrets
 from collections.abc import Callable, Iterable
+from datetime import UTC, datetime, tzinfo
 from functools import cache
 from typing import Any
 
@@ -37,6 +38,19 @@ def decode[R](items: Iterable[bytes], kind: type[R]) -> list[R]:
 def check_size(size: int) -> None:
     if size > MAX_RECORD_BYTES:
         raise InputError(f"a message or value of {size:,} bytes is over {MAX_RECORD_BYTES:,}")
+
+
+def to_timestamp(value: object, zone: tzinfo = UTC) -> datetime:
+    """An ISO string, a datetime or Unix seconds. One without a zone is taken to be in `zone`."""
+    try:
+        if isinstance(value, int | float):
+            return datetime.fromtimestamp(value, UTC)
+        parsed = value if isinstance(value, datetime) else datetime.fromisoformat(str(value))
+        parsed = parsed if parsed.tzinfo else parsed.replace(tzinfo=zone)
+        parsed.astimezone(zone)  # In the first and last years, this may overflow.
+    except ValueError, OverflowError, OSError:
+        raise InputError(f"the timestamp {str(value)[:40]!r} is not an ISO 8601 time") from None
+    return parsed
 
 
 def storable_text(text: str) -> str:

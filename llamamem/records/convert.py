@@ -5,7 +5,6 @@ import json
 import mimetypes
 import re
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime, tzinfo
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
 from llamamem.errors import InputError
-from llamamem.records.codec import storable_json, storable_text
+from llamamem.records.codec import storable_json, storable_text, to_timestamp
 from llamamem.records.message import (
     Block,
     Message,
@@ -67,19 +66,6 @@ def to_message(given: MessageLike, **fields: Any) -> Message:
     extras = {key: given[key] for key in keys if given.get(key) is not None}
     blocks = _from_openai_content(given.get("refusal") or given.get("content"))
     return _build(given.get("role"), blocks, extras, fields)
-
-
-def to_timestamp(value: object, zone: tzinfo = UTC) -> datetime:
-    """An ISO string, a datetime or Unix seconds. One without a zone is taken to be in `zone`."""
-    try:
-        if isinstance(value, int | float):
-            return datetime.fromtimestamp(value, UTC)
-        parsed = value if isinstance(value, datetime) else datetime.fromisoformat(str(value))
-        parsed = parsed if parsed.tzinfo else parsed.replace(tzinfo=zone)
-        parsed.astimezone(zone)  # In the first and last years, this may overflow.
-    except ValueError, OverflowError, OSError:
-        raise InputError(f"the timestamp {str(value)[:40]!r} is not an ISO 8601 time") from None
-    return parsed
 
 
 def _build(

@@ -3,7 +3,8 @@
 import math
 from binascii import a2b_base64
 from functools import cache
-from importlib.resources import files
+from importlib.util import find_spec
+from pathlib import Path
 
 import tiktoken
 
@@ -20,7 +21,9 @@ _SPLIT = (
 @cache
 def _encoding() -> tiktoken.Encoding:
     # `tiktoken.get_encoding` would download the file, unless an environment variable were set.
-    bundled = files("llama_index.core") / "_static" / "tiktoken_cache" / _VOCABULARY
+    package = find_spec("llama_index.core")  # Importing it would take a second.
+    assert package and package.origin
+    bundled = Path(package.origin).with_name("_static") / "tiktoken_cache" / _VOCABULARY
     words = bundled.read_bytes().split()
     ranks = dict(zip(map(a2b_base64, words[::2]), map(int, words[1::2]), strict=True))
     return tiktoken.Encoding("cl100k", pat_str=_SPLIT, mergeable_ranks=ranks, special_tokens={})

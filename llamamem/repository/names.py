@@ -65,3 +65,9 @@ def hashed(*parts: str) -> str:
 def shard(purpose: str, name: str) -> str:
     """The bookkeeping owner of a `hashed` name. There are 16, so writers seldom share a lock."""
     return f"{BOOKKEEPING}{purpose}-{name[0]}"
+
+
+def check_limit(limit: object) -> None:
+    """Refuse a page size that is not None or a positive whole number."""
+    if limit is not None and (type(limit) is not int or limit < 1):
+        raise InputError("limit must be a whole number, 1 or more")

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from llamamem.errors import InputError
 from llamamem.records.calls import StoredCall, unanswered_marked_calls
-from llamamem.records.derived import Summary
+from llamamem.records.derived import Summary, recap_of
 from llamamem.records.message import Message
 from llamamem.records.session import Approval
 from llamamem.repository.core import THE_JOURNAL, Repository, Written
@@ -15,6 +15,7 @@ from llamamem.repository.derived import Removal, derived_changes
 from llamamem.repository.fence import Fence, mark_now
 from llamamem.repository.lists import (
     APPROVALS,
+    FACTS,
     MESSAGES,
     SUMMARIES,
     Change,
@@ -126,6 +127,11 @@ class SessionLog:
     def summaries(self, start: int = 0) -> list[Summary]:
         """The session's summary records from `start` on."""
         return self.repository.read(self.owner, SUMMARIES.of(self.session_id), start).records
+
+    def shown_summaries(self) -> list[Summary]:
+        """The summaries of the session's older parts, and last that of the whole, if it has one."""
+        batches = self.repository.read(self.owner, FACTS.of(self.session_id)).records
+        return [it for it in (*self.summaries(), recap_of(batches)) if it and it.text]
 
     def approvals(self) -> Stored[Approval]:
         """The decisions on the session's calls."""

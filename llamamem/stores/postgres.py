@@ -5,11 +5,12 @@ from typing import Any
 from pydantic import PrivateAttr
 
 from llamamem.errors import ConfigError
+from llamamem.stores.base import Store
 from llamamem.stores.failures import check_prefix, check_url
-from llamamem.stores.sql import Database, SqlStore
+from llamamem.stores.sql import Database, SqlLists
 
 
-class PostgresStore(SqlStore):
+class PostgresStore(SqlLists, Store):
     """Connects on first use, and then creates its tables, whose names start with `prefix`."""
 
     timeout: float = 5

@@ -17,8 +17,7 @@ from typing import Any, Protocol
 import msgspec
 
 from llamamem.errors import StoreError
-from llamamem.stores.base import Store
-from llamamem.stores.contract import ABSENT, Head, Read, Slice, Version, Write, new_epoch
+from llamamem.stores.contract import ABSENT, Head, Lists, Read, Slice, Version, Write, new_epoch
 
 Row = tuple[Any, ...]
 
@@ -82,7 +81,9 @@ class Database(Protocol):
     def close(self) -> None: ...
 
 
-class SqlStore(Store):
+class SqlLists(Lists):
+    """The store contract on a `Database`."""
+
     @abstractmethod
     def _database(self) -> Database: ...
 

@@ -17,7 +17,8 @@ from llamamem.errors import StoreError
 from llamamem.repository.core import Repository
 from llamamem.repository.lists import Change
 from llamamem.stores.contract import Write
-from llamamem.stores.sqlite import FILE_NAME, READERS, FileStore
+from llamamem.stores.sqlite import FileStore
+from llamamem.stores.sqlite_database import FILE_NAME, READERS
 from tests.helpers import raw_list
 from tests.stores.rig import FORK, TEXT, append, children, fails, items, run_children
 
