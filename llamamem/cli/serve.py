@@ -41,8 +41,9 @@ def serve(
         import fastapi  # noqa: F401
         import mcp  # noqa: F401
         import uvicorn
+    given_tools = import_tools(tools)
     if workers > 1:  # A mistake is reported once, and not by every worker again and again.
-        with open_engine(settings, tools=import_tools(tools)):
+        with open_engine(settings, tools=given_tools):
             pass
     if not TokenTable(settings.server):
         os.environ[TOKEN_VARIABLE] = secrets.token_urlsafe(32)

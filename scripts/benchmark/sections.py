@@ -39,7 +39,8 @@ LONG_SECTIONS = {
     "idle": "background:idle",
     "flush": "background:flush",
     "keeping-up": "background:keeping_up",
-    "service": "service:over_http",
+    "service": "service:context",
+    "service-users": "service:finding_users",
     "replay-large": "replaying:large_files",
 }
 SECTIONS = USUAL_SECTIONS | LONG_SECTIONS

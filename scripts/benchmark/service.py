@@ -19,12 +19,7 @@ TOKEN = "benchmark"
 type Ask = Callable[..., Any]
 
 
-def over_http(bench: Bench) -> Iterator[Table]:
-    yield _context(bench)
-    yield _finding_users(bench)
-
-
-def _context(bench: Bench) -> Table:
+def context(bench: Bench) -> Iterator[Table]:
     size, engine = bench.size(MESSAGES, least=40), bench.engine("service")
     bench.fill(engine, size, sessions=10)
     engine.flush()
@@ -43,7 +38,7 @@ def _context(bench: Bench) -> Table:
         served("HTTP, two workers", 2),
     ]
     bench.race(cases)
-    return Table(
+    yield Table(
         "Context over HTTP",
         ["Call", "Median, ms", "More than Python, ms"],
         [[case.name, case.ms, case.ms - cases[0].ms] for case in cases],
@@ -52,7 +47,7 @@ def _context(bench: Bench) -> Table:
     )
 
 
-def _finding_users(bench: Bench) -> Table:
+def finding_users(bench: Bench) -> Iterator[Table]:
     count, engine = bench.size(USERS), bench.engine("customers", **WINDOW_ONLY)
     for number in range(count):
         engine.add([{"role": "user", "content": "Hello"}], f"customer-{number}")
@@ -60,7 +55,7 @@ def _finding_users(bench: Bench) -> Table:
     first = seconds_for(ask, "GET", "/v1/users") * 1000
     later = Case("Later searches", lambda _: ask("GET", "/v1/users?q=r-1"))
     bench.race([later], rounds=3)
-    return Table(
+    yield Table(
         f"Finding one of {count:,} users",
         ["Request", "ms"],
         [["The first, which lists them all", first], [later.name, later.ms]],

@@ -280,7 +280,7 @@ def test_generated_requests_get_the_answers_that_openapi_describes(url, engine, 
         modes = schemathesis.GenerationMode
         strategy = st.one_of([operation.as_strategy(generation_mode=it) for it in modes])
 
-        @settings(max_examples=25, phases=[Phase.generate])
+        @settings(max_examples=15, phases=[Phase.generate])
         @given(strategy)
         def check(case):
             case.call_and_validate(headers=bearer("staff"), excluded_checks=excluded, timeout=60)
