@@ -12,7 +12,7 @@ from llamamem.errors import RecallError, StoreError
 from llamamem.privacy.masking import without_secrets
 from llamamem.recall.embedding import Embedder, TimedCalls, Vectors
 from llamamem.recall.history import History
-from llamamem.recall.index.interface import Index, IndexQuery, Scored
+from llamamem.recall.index.interface import Found, Index, IndexQuery, Scored
 from llamamem.recall.indexer import SMALL_BACKLOG, Indexer, Wanted
 from llamamem.recall.keywords import query_vector
 from llamamem.recall.ranking.source import Source
@@ -149,7 +149,8 @@ class Reading:
         found = self._reader.index.search(history, query)
         if found.warning:
             self.fail(found.warning)
-        return _by_row(found.dense, first_rows, mask), _by_row(found.keywords, first_rows, mask)
+        dense = found.dense + _estimated_cosines(history, found)
+        return _by_row(dense, first_rows, mask), _by_row(found.keywords, first_rows, mask)
 
 
 class Reader:
@@ -174,6 +175,21 @@ def _row_filter(first_rows: np.ndarray, mask: Mask) -> tuple[list[int] | None, l
     if np.count_nonzero(allowed) < len(hidden):
         return np.flatnonzero(allowed).tolist(), []
     return None, hidden.tolist()
+
+
+def _estimated_cosines(history: History, found: Found) -> Scored:
+    """For keyword matches that have no vector yet, or embedded text would always outrank them.
+
+    Each is placed between the lowest and the highest cosine found, by how well its words match.
+    """
+    if not (history.pending and found.dense and found.keywords):
+        return []
+    highest, lowest, best_match = found.dense[0][1], found.dense[-1][1], found.keywords[0][1]
+    return [
+        (row, lowest + (highest - lowest) * match / best_match)
+        for row, match in found.keywords
+        if history.keys[row] in history.pending
+    ]
 
 
 def _no_scores(history: History) -> Scores:

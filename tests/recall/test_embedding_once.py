@@ -118,6 +118,15 @@ def test_a_large_backlog_is_searched_by_keyword_at_once(start, no_background):
     assert rig.ask("ann", "What is my policy number?").warnings == ()
 
 
+def test_text_without_a_vector_is_not_outranked_by_weaker_matches(open_rig, no_background):
+    rig = open_rig()
+    rig.say("ann", "old", *NOTES[:20], "the red kettle leaks", "a shiny red kettle", "it whistles")
+    rig.recall.flush()
+    rig.say("ann", "new", *NOTES[100:], newest := "the shiny red kettle whistles")
+    assert rig.find("ann", newest, 1) == [newest]
+    assert newest not in rig.model.texts
+
+
 def test_a_reply_does_not_wait_for_a_turn_or_two_in_a_long_history(open_rig, no_background):
     rig = open_rig()
     rig.say("ann", "s", *NOTES)
