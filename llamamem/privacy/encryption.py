@@ -167,8 +167,8 @@ class EncryptedLists(CheckedLists):
         if self._keyring and self.keys[0].id.hex() not in self._keyring.sealed:
             until_committed(self._add_key)
         hidden = [
-            Write(cipher.hide(name), cipher.encrypt(name, items), *rest)
-            for name, items, *rest in writes
+            it._replace(name=cipher.hide(it.name), items=cipher.encrypt(it.name, it.items))
+            for it in writes
         ]
         return self.store.commit(cipher.owner, hidden)
 

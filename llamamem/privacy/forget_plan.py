@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from llamamem.privacy.selection import ForgetRequest, Selection, all_text, values_in
 from llamamem.records.derived import Fact, FactBatch, recap_of
 from llamamem.records.message import Message, call_block, text_block, with_blocks
-from llamamem.records.prompt import Hit
+from llamamem.records.prompt import Hit, Kind
 from llamamem.records.turns import in_turn_order
 from llamamem.repository.core import THE_JOURNAL, Repository
 from llamamem.repository.derived import Removal, derived_changes
@@ -32,7 +32,7 @@ REQUEST_NOTE = "[A request to forget something. Its words were not kept.]"
 STEP_NOTE = "[Not kept.]"
 REREAD_MESSAGES = 60
 
-_READ = (MESSAGES, FACTS, SUMMARIES, DETAILS, STATE)
+_READ = (MESSAGES, FACTS, SUMMARIES, DETAILS, STATE, FACT_EDITS)
 
 
 class ForgetPlan:
@@ -47,7 +47,7 @@ class ForgetPlan:
         self._journal = repository.read(owner, THE_JOURNAL, 0, 0).version
         self._heads = repository.lists(owner)
         self._sessions = sorted({it.session_id for it in self._heads if it.session_id is not None})
-        wanted = [FACT_EDITS.of(), *(kind.of(it) for it in self._sessions for kind in _READ)]
+        wanted = [list_id for list_id in self._heads if list_id.kind in _READ]
         self._stored = dict(zip(wanted, repository.read_many(owner, wanted), strict=True))
 
         histories = [in_turn_order(self._records(MESSAGES, it)) for it in self._sessions]
@@ -71,23 +71,17 @@ class ForgetPlan:
 
     def matches(self, relevance: dict[str, float]) -> tuple[Hit, ...]:
         """Each message and fact that goes, once, oldest first."""
-        hits: dict[str, Hit] = {}
-
-        def add(source_id: str, text: str, *source: Any) -> None:
-            score = relevance.get(source_id, 0.0)
-            hits.setdefault(source_id, Hit(text, score, *source, source_id, relevance=score))
-
-        for name in self._sessions:
-            for it in self._records(MESSAGES, name):
-                if it.id in self.selection.ids:
-                    kind = "tool" if it.role == "tool" or it.tool_calls else "message"
-                    add(
-                        it.id, it.text or all_text(it), kind, it.timestamp, name, it.name or it.role
-                    )
-        for fact in self._facts():
-            if fact.id in self.selection.ids:
-                add(fact.id, fact.statement, "fact", fact.timestamp, fact.session_id, "")
-        return tuple(sorted(hits.values(), key=lambda hit: hit.timestamp))
+        hits = [_message_hit(it, name) for name in self._sessions for it in self._going(name)]
+        hits += [
+            Hit(it.statement, 0, "fact", it.timestamp, it.session_id, "", it.id)
+            for it in self._facts()
+            if it.id in self.selection.ids
+        ]
+        once: dict[str, Hit] = {}
+        for hit in sorted(hits, key=lambda hit: hit.timestamp):
+            hit.score = hit.relevance = relevance.get(hit.source_id, 0.0)
+            once.setdefault(hit.source_id, hit)
+        return tuple(once.values())
 
     def still_held(self) -> tuple[str, ...]:
         """The sessions whose state, metadata or given title touches what is forgotten."""
@@ -101,7 +95,11 @@ class ForgetPlan:
         return tuple(it for it in self._sessions if any(map(touches, values_in(own_values(it)))))
 
     def _records(self, kind: ListKind[Any], session_id: str | None = None) -> list[Any]:
-        return self._stored[kind.of(session_id)].records
+        stored = self._stored.get(kind.of(session_id))
+        return stored.records if stored else []
+
+    def _going(self, session_id: str) -> list[Message]:
+        return [it for it in self._records(MESSAGES, session_id) if it.id in self.selection.ids]
 
     def _facts(self) -> Iterator[Fact]:
         yield from (edit.added for edit in self._records(FACT_EDITS) if edit.added)
@@ -137,11 +135,9 @@ class ForgetPlan:
         is_changed = keep < len(old) or any(map(self.selection.touches, titles + recaps))
         if is_changed:
             self._replace(MESSAGES, name, place(kept, 0) if kept != old else old)
-            gone = {
-                it.id
-                for it in old
-                if it.id in self._gone or (it.id in self._asking and not it.tool_calls)
-            }
+            # The asking turn's steps keep their approvals, so that a repeat of one finds its reply.
+            asked = {it.id for it in old if it.id in self._asking and not it.tool_calls}
+            gone = {old[at].id for at in removed} | asked
             for change in derived_changes(
                 self._repository, self._owner, name, Removal(keep, gone, self._asking)
             ):
@@ -171,7 +167,8 @@ class ForgetPlan:
         return replace(batch, start=moved(batch.start), stop=moved(batch.stop), facts=tuple(facts))
 
     def _replace(self, kind: ListKind[Any], name: str | None, records: Sequence[Any]) -> None:
-        self._add(replacement(kind.of(name), self._stored[kind.of(name)], records))
+        if stored := self._stored.get(kind.of(name)):
+            self._add(replacement(kind.of(name), stored, records))
 
     def _add(self, change: Change) -> None:
         list_id = change.list_id
@@ -181,6 +178,12 @@ class ForgetPlan:
             if list_id.kind is PROMPTS and list_id in self._heads:
                 left = change.keep + len(change.records)
                 self.counts["prompts"] += self._heads[list_id].version.length - left
+
+
+def _message_hit(message: Message, session_id: str) -> Hit:
+    kind: Kind = "tool" if message.role == "tool" or message.tool_calls else "message"
+    text, speaker = message.text or all_text(message), message.name or message.role
+    return Hit(text, 0, kind, message.timestamp, session_id, speaker, message.id)
 
 
 def _without_recap(batches: list[FactBatch], length: int) -> list[FactBatch]:

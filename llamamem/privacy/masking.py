@@ -133,7 +133,7 @@ def _named_secret(match: re.Match[str]) -> Place | None:
     has_digit = any(map(str.isdecimal, value))
     if match["password"]:
         is_quoted = match["quote"] and "password" not in value.lower()
-        is_odd = has_digit or is_quoted or re.search(r"[a-z][A-Z]|[@#$%^&+]|!\w", value)
+        is_odd = bool(has_digit or is_quoted or re.search(r"[a-z][A-Z]|[@#$%^&+]|!\w", value))
     else:
         is_odd = has_digit and len(value) >= 16
     if is_odd and len(value) >= 4 and not _NOT_A_VALUE.search(value):

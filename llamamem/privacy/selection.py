@@ -45,28 +45,22 @@ class Selection:
 
         chosen = self._matches(texts)
         chosen |= {it.message_id for it in facts if it.id in chosen and it.message_id in messages}
-        self.ids = self._with_their_turns(chosen)
-        # An answer that came first cannot have learnt from what is forgotten.
-        first = min(
-            (it.timestamp for it in (*messages.values(), *facts) if it.id in chosen), default=None
-        )
-        suspects = {
-            it.id
-            for it in messages.values()
-            if first and it.role in ("assistant", "tool") and it.timestamp >= first
-        }
-        independent = messages.keys() - suspects - self.ids if chosen else ()
-        self._echoes = Echoes(
-            map(texts.__getitem__, chosen), (request.terms(texts[it]) for it in independent)
-        )
-        self.ids = self._with_their_turns(
-            chosen | {it for it in suspects if self.touches(texts[it])}
-        )
+        self.ids, self._echoes = self._with_their_turns(chosen), Echoes((), ())
+        if not chosen:
+            return
+
+        # Only an answer that came later can have learnt from what is forgotten.
+        records: list[Message | Fact] = [*messages.values(), *facts]
+        first = min(it.timestamp for it in records if it.id in chosen)
+        answers = [it for it in messages.values() if it.role in ("assistant", "tool")]
+        suspects = {it.id for it in answers if it.timestamp >= first}
+        known = [request.terms(texts[it]) for it in messages.keys() - suspects - self.ids]
+        self._echoes = Echoes([texts[it] for it in chosen], known)
+        repeats = {it for it in suspects if self.touches(texts[it])}
+        self.ids = self._with_their_turns(chosen | repeats)
+        read = [fact for fact in facts if fact.message_id]
         self.ids |= {
-            it.id
-            for it in facts
-            if it.message_id in self.ids
-            or (chosen and it.message_id and self.touches(it.statement))
+            it.id for it in read if it.message_id in self.ids or self.touches(it.statement)
         }
 
     def touches(self, text: str) -> bool:

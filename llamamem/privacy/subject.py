@@ -122,12 +122,14 @@ class Echoes:
             self._odd_words |= _rare_words(text, math.inf) - words if is_english else set()
             enough = max(1 if is_english else 3, TELLING_SHARE * len(rare))
             self._sources.append(_Source(terms.words, terms.words - words, rare, enough))
+        self._new_words = {word for source in self._sources for word in source.new}
 
     def are_in(self, terms: Terms) -> bool:
         """Whether a text with these terms repeats one of the forgotten texts."""
         if self._codes & terms.codes or self._odd_words & terms.words:
             return True
-        return any(source.is_repeated_in(terms.words) for source in self._sources)
+        sources = self._sources if self._new_words & terms.words else ()
+        return any(source.is_repeated_in(terms.words) for source in sources)
 
 
 def _rare_words(text: str, rank: float = RARE_RANK) -> frozenset[int]:

@@ -12,7 +12,7 @@ from llamamem import ErasedError, InputError, ModelError, create_engine
 from llamamem.records.vectors import text_key, unpack
 from llamamem.repository.lists import VECTOR_KINDS
 from llamamem.stores.redis import RedisStore
-from llamamem.testing import call
+from llamamem.testing import ScriptedLLM, call
 from tests.helpers import (
     WINDOW_ONLY,
     assert_valid_for_openai,
@@ -262,3 +262,19 @@ def test_a_full_redis_still_forgets_erases_and_records_it(make_memory_engine):
         assert engine.export("dana") and engine.erase("dana").messages == 1
         assert [it.action for it in engine.audit("dana")] == ["forget", "export", "erase"]
         engine.close()
+
+
+def test_a_title_that_a_model_wrote_is_written_again(make_memory_engine):
+    def notes(prompt):
+        subject = "Sarcoidosis" if "sarcoidosis" in prompt.text else "Volvo"
+        return json.dumps({"facts": [], "summary": f"About {subject}.", "title": subject})
+
+    engine = make_memory_engine(llm=ScriptedLLM(background=notes))
+    engine.add([user(SECRET), assistant("Sorry"), user("I drive a Volvo"), assistant("Ok")], "dana")
+    engine.flush()
+    assert engine.sessions("dana")[0].title == "Sarcoidosis"
+    engine.forget("dana", "sarcoidosis")
+    assert b"arcoidosis" not in raw(engine.store)
+    engine.flush()
+    assert engine.sessions("dana")[0].title == "Volvo"
+    assert [it.text for it in engine.session("dana").summaries()] == ["About Volvo."]
