@@ -76,7 +76,7 @@ def test_nothing_is_in_the_clear_and_all_still_works(open_on_store):
     assert engine.audit("alexandria")[-1].action == "erase"
 
 
-@pytest.mark.parametrize("name", ["", "é" * 65_536, "!encryption", "=x"])
+@pytest.mark.parametrize("name", ["", "é" * 65_536, "!encryption", "=x"], ids=range(4))
 def test_any_id_works(make_memory_engine, name):
     engine = make_memory_engine(keyed(FIRST, **WINDOW_ONLY))
     engine.add([user("Hello")], name, name)
@@ -106,7 +106,7 @@ def test_a_store_alone_refuses_its_encrypted_data(make_memory_engine):
         make_memory_engine(keyed(FIRST), store=store).users()
 
 
-@pytest.mark.parametrize("key", ["", "short", FIRST[:-4], FIRST + FIRST, "é" * 44])
+@pytest.mark.parametrize("key", ["", "short", "A" * 40, "A" * 88, "é" * 44])
 def test_a_malformed_key_is_refused(make_memory_engine, key):
     with pytest.raises(ConfigError, match="32 bytes"):
         make_memory_engine(keyed(key))
