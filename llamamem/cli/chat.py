@@ -13,6 +13,7 @@ from llamamem.cli.common import (
     JsonOption,
     LoginUserOption,
     SessionOption,
+    actor_or_login,
     console,
     errors,
     import_tools,
@@ -94,8 +95,8 @@ def _ask(call: PendingCall) -> Decision:
     errors.print(f"Run {shown}? [y/N, or type a reason to refuse] ", style="bold yellow", end="")
     answer = input().strip()
     if answer.lower() in ("y", "yes"):
-        return call.approve()
-    return call.refuse("" if answer.lower() in ("n", "no") else answer)
+        return call.approve(actor=actor_or_login())
+    return call.refuse("" if answer.lower() in ("n", "no") else answer, actor=actor_or_login())
 
 
 def _loop(session: Session, send: Send) -> None:
