@@ -18,6 +18,7 @@ from llamamem.records.calls import StoredCall, calls_with_results
 from llamamem.records.codec import encode
 from llamamem.records.convert import to_chat_message, to_message
 from llamamem.records.message import Message, parsed_arguments, text_block
+from llamamem.repository.lists import Change
 from llamamem.repository.open_turn import OpenTurn
 from llamamem.runtime.pools import QUICK
 
@@ -57,9 +58,9 @@ class CallRunner:
         ]
         return replace(step, waiting=tuple(waiting))
 
-    async def run_step(self, step: Message) -> None:
-        """Store a new step, then run its calls that need no approval."""
-        await QUICK.run(self._turn.save, [step])
+    async def run_step(self, step: Message, *also: Change) -> None:
+        """Store a new step with `also`, then run its calls that need no approval."""
+        await QUICK.run(self._turn.save, [step], *also)
         await self.run([call for call, _ in calls_with_results([step]) if not call.needs_approval])
 
     async def resume(self, approved: Sequence[StoredCall]) -> None:

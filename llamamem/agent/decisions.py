@@ -37,6 +37,12 @@ class Decision:
 
     def __post_init__(self) -> None:
         check_actor(self.actor)
+        # A form's "false" must not pass for an approval.
+        kinds = {"call_id": str, "is_approved": bool, "reason": str}
+        for name, kind in kinds.items():
+            if not isinstance(value := getattr(self, name), kind):
+                raise InputError(f"`{name}` must be a {kind.__name__}, not {type(value).__name__}")
+        object.__setattr__(self, "reason", storable_text(self.reason))
 
 
 @dataclass(frozen=True)
@@ -64,9 +70,7 @@ class PendingCall:
 
     def refuse(self, reason: str = "", *, actor: str | None = None) -> Decision:
         """Keep it from running. The model is told the reason."""
-        if not isinstance(reason, str):
-            raise InputError(f"a reason is a string, not {type(reason).__name__}")
-        return Decision(self.id, False, storable_text(reason), actor=actor)
+        return Decision(self.id, False, reason, actor=actor)
 
 
 def pending_calls(log: SessionLog) -> list[PendingCall]:
@@ -81,12 +85,10 @@ def decided_turn(
     keys = [decision.call_id for decision in decisions]
     if len(set(keys)) < len(keys):
         raise InputError("there are two decisions for one call")
-    for turn in reversed(split_turns(tail.history)):
-        calls = {call.key: call for call, _ in calls_with_results(turn)}
-        if calls.keys() >= set(keys):
-            break
-    else:
+    # A late repeat of a request is for a turn that has left the tail.
+    if not (turn := _turn_with(keys, tail) or _turn_with(keys, log.read())):
         raise _not_waiting()
+    calls = {call.key: call for call, _ in calls_with_results(turn)}
     waiting = {call.key for call in log.waiting(tail)[0]}
     if not waiting.issuperset(keys):
         if (waiting and not turn_id) or not _is_repeat(log, turn, decisions, turn_id):
@@ -138,6 +140,14 @@ def store_decisions(
     approved = until_committed(attempt)
     turn.reload()
     return approved
+
+
+def _turn_with(keys: Sequence[str], tail: Tail) -> list[Message]:
+    for turn in reversed(split_turns(tail.history)):
+        is_whole = turn[0].role == "user" or tail.start == 0
+        if is_whole and {call.key for call, _ in calls_with_results(turn)}.issuperset(keys):
+            return turn
+    return []
 
 
 def _unmasked(call: StoredCall, approval: Decision) -> StoredCall:

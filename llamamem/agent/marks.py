@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, NamedTuple, overload
 
+from llamamem.errors import InputError
+
 _ATTRIBUTE = "_llamamem_marks"
 
 
@@ -36,12 +38,17 @@ def tool(target: Any = None, /, *, approval: bool = False, repeatable: bool = Fa
     """Mark a function or a LlamaIndex tool. The original stays unmarked.
 
     With `approval`, each call waits in the store until somebody approves it. A `repeatable` tool
-    may be run again when a crash has left a call's outcome unknown.
+    may be run again when a crash has left a call's outcome unknown. Marks that it has already stay.
     """
 
     def mark(target: Any) -> Any:
+        if not callable(target):
+            kind = type(target).__name__
+            raise InputError(f"`tool` marks a function or a LlamaIndex tool, not {kind}")
+        had = marks_of(target)
+        marks = Marks(approval or had.approval, repeatable or had.repeatable)
         marked = _wrapped(target) if inspect.isroutine(target) else copy.copy(target)
-        object.__setattr__(marked, _ATTRIBUTE, Marks(approval, repeatable))
+        object.__setattr__(marked, _ATTRIBUTE, marks)
         return marked
 
     return mark if target is None else mark(target)

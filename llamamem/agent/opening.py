@@ -1,7 +1,7 @@
 """Checks what a chat method was given, and finds or opens the turn that it is for."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
@@ -18,6 +18,7 @@ from llamamem.records.message import Message
 from llamamem.repository.open_turn import OpenTurn
 from llamamem.repository.retrying import until_committed
 from llamamem.repository.session_log import SessionLog
+from llamamem.runtime.loops import TOOLS, LastingLoop
 
 type Asked = str | ChatMessage | Sequence[Decision]
 type History = Sequence[ChatMessage] | None
@@ -33,6 +34,8 @@ class Opening:
     question: Message | None = None
     decisions: Sequence[Decision] = ()
     turn_id: str | None = None
+    # Where a synchronous caller's async tools run. The caller may itself be such a tool.
+    tool_loop: LastingLoop = field(default_factory=TOOLS.apart_from_caller)
 
 
 def open_turn(

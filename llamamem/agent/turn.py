@@ -28,7 +28,7 @@ from llamamem.records.calls import calls_with_results
 from llamamem.records.message import Message, is_reply
 from llamamem.repository.lists import PROMPTS, Change
 from llamamem.repository.open_turn import Superseded
-from llamamem.runtime.loops import HOME, TOOLS
+from llamamem.runtime.loops import HOME
 from llamamem.runtime.pools import QUICK, SLOW
 from llamamem.runtime.tracing import span
 
@@ -54,9 +54,7 @@ class Turn:
         self.prompts = TurnPrompts(memory, self._settings, runner.config)
         self._pool = SLOW if self._settings.retriever else memory.pool
         context = cache(partial(tool_context, emit))
-        caller = Caller(
-            session, context, lambda: TOOLS.loop if self._loop is HOME.loop else self._loop
-        )
+        caller = Caller(session, context, self._tool_loop)
         self.calls = CallRunner(self.stored, self._settings.tools, caller, self._detach, emit)
         self._decisions = opening.decisions
         self.number = next(_numbers)
@@ -64,6 +62,7 @@ class Turn:
         self.output: BaseModel | None = None
         self.pending: list[PendingCall] = []
         self.source_nodes: list[NodeWithScore] = []
+        self._had_earlier_try = False
         # False while it may still be waiting for another process that has the same turn.
         self.has_begun = not (self.stored.question.turn_id or self._decisions)
 
@@ -91,9 +90,8 @@ class Turn:
         if prompt := self.prompts.last:
             record = prompt.record(self.stored.question, reply)
             also.append(Change(PROMPTS.of(self.stored.log.session_id), [record]))
-            also += [seen(self.stored, prompt.documents)] if prompt.documents else []
         self._let_earlier_streams_go_first()
-        self.stored.save([reply], *also)
+        self.stored.save([reply], *also, *self._seen_documents())
 
     async def _until_answered(self) -> Message | None:
         while True:
@@ -108,7 +106,8 @@ class Turn:
                 self.prompts.last = None
 
     async def _answer(self) -> Message | None:
-        if self._decisions or not (self._stored_reply() or len(self.stored.messages) == 1):
+        self._had_earlier_try = len(self.stored.messages) > 1
+        if self._decisions or (self._had_earlier_try and not self._stored_reply()):
             await self._uncancelled(self._resume())
         if reply := self._stored_reply():
             return self._checked_again(reply)
@@ -156,7 +155,8 @@ class Turn:
             await self.lease.acquire()
         if self._runner.streams:
             await QUICK.run(self._let_earlier_streams_go_first)
-        await self._uncancelled(self.calls.run_step(step))
+        documents = self._seen_documents() if step.waiting else []
+        await self._uncancelled(self.calls.run_step(step, *documents))
 
     async def _resume(self) -> None:
         """Carry on from the stored steps, after storing any decisions."""
@@ -190,17 +190,25 @@ class Turn:
         try:
             self._checked(stored_reply)
         except InvalidOutput as problem:
-            raise InputError(f"the stored reply does not fit `output_cls`: {problem}") from None
+            is_masked = bool(self.stored.log.repository.redactor)
+            cause = " (`privacy.redact` may have masked a value in it)" if is_masked else ""
+            raise InputError(
+                f"the stored reply does not fit `output_cls`: {problem}{cause}"
+            ) from None
         return stored_reply
+
+    def _seen_documents(self) -> list[Change]:
+        prompt = self.prompts.last
+        return [seen(self.stored, prompt.documents)] if prompt and prompt.documents else []
 
     async def _collect_documents(self) -> None:
         """Those of this try as they came, and those of earlier tries from the store."""
         prompt, turn = self.prompts.last, self.stored
-        self.source_nodes += prompt.documents if prompt else ()
-        if prompt and not any(message.is_from_documents for message in turn.messages):
-            return
-        stored = await QUICK.run(stored_documents, turn.log, turn.question.id)
-        self.source_nodes += [as_node(it) for it in stored if not (prompt or it.result_id)]
+        stored = []
+        if self._had_earlier_try:
+            stored = await QUICK.run(stored_documents, turn.log, turn.question.id)
+        retrieved = prompt.documents if prompt else ()
+        self.source_nodes += retrieved or [as_node(it) for it in stored if not it.result_id]
         results = [result for _, result in calls_with_results(turn.messages) if result]
         for result, output in zip(results, self.calls.sources, strict=True):
             recorded = [as_node(it) for it in stored if it.result_id == result.id]
@@ -211,6 +219,9 @@ class Turn:
         for stream in list(self._runner.streams.get(self.stored.log.key, ())):
             if stream.is_unread and stream.turn.number < self.number:
                 stream.keep_place()
+
+    def _tool_loop(self) -> asyncio.AbstractEventLoop:
+        return self._opening.tool_loop.loop if self._loop is HOME.loop else self._loop
 
     def _detach(self, work: Coroutine[Any, Any, None]) -> Future[None]:
         future = self._runner.detach(work)

@@ -1,6 +1,7 @@
 """Passages from a retriever or a document tool. They are cited, but never become memory."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from llama_index.core.base.base_retriever import BaseRetriever
@@ -75,12 +76,15 @@ def seen(turn: OpenTurn, nodes: Sequence[NodeWithScore], result_id: str | None =
 
 
 def stored_documents(log: SessionLog, question_id: str) -> list[Document]:
-    """All that were recorded for one turn, the retriever's first."""
+    """Those recorded for one turn: its tools', and the retriever's of the latest try."""
     records = log.repository.read(log.owner, DOCUMENTS.of(log.session_id)).records
-    found = [
-        it for record in records if record.question_id == question_id for it in record.documents
-    ]
-    return sorted(found, key=lambda document: document.result_id is not None)
+    latest = {
+        document.result_id: record.documents
+        for record in records
+        if record.question_id == question_id
+        for document in record.documents
+    }
+    return list(chain.from_iterable(latest.values()))
 
 
 def as_node(document: Document) -> NodeWithScore:

@@ -4,6 +4,7 @@ A runner never says which question a reply answers, or which read it rests on. A
 run id, and chat engines keep one context for a turn, so those tell the callers apart.
 """
 
+import copy
 import threading
 from collections import Counter
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from msgspec.structs import replace
 from llamamem.errors import ErasedError
 from llamamem.memory.merge import store_history
 from llamamem.records.codec import new_id
-from llamamem.records.message import Message, is_reply, new_message
+from llamamem.records.message import Message, is_reply, new_message, text_block, with_blocks
 from llamamem.records.prompt import Recalled
 from llamamem.repository.fence import Fence, FenceMark
 from llamamem.repository.open_turn import OpenTurn, Superseded
@@ -80,6 +81,8 @@ class StockTurns:
         self.latest = progress
         if run_id := workflow_run_id():
             self._runs[run_id] = progress
+            if progress.turn:  # What an agent read for its own turn binds no later caller.
+                self.latest = copy.replace(progress, read_fence=None)
             oldest = next(iter(self._runs))
             if len(self._runs) > REMEMBERED and (moved := self._runs.pop(oldest, None)):
                 self._runs.update({oldest: moved} if moved.is_open else {})
@@ -156,7 +159,8 @@ class StockTurns:
     def _continue(self, progress: Progress, turn: OpenTurn, new: Sequence[Message]) -> None:
         if progress.read_fence and not progress.was_asked:
             progress.read_fence.check()
-        new = not_among(progress.early_steps, new)
+        early = progress.early_steps
+        new = [_without_documents(it, early) for it in not_among(early, new)]
         try:
             turn.save(new, is_exclusive=len(turn.messages) == 1)
         except Superseded:
@@ -177,6 +181,19 @@ def not_among(stored: Sequence[Message], given: Sequence[Message]) -> list[Messa
         if left[key] < 0:
             fresh.append(message)
     return fresh
+
+
+def _without_documents(message: Message, steps: Sequence[Message]) -> Message:
+    """A stock agent may copy a tool's documents into its reply, where they would become memory."""
+    if not is_reply(message):
+        return message
+    for document in (it.text.strip() for it in steps if it.is_from_documents):
+        if message.text.strip() == document:  # The tool's result is the reply.
+            return replace(message, is_from_documents=True)
+        if document and (observed := f"Observation: {document}") in message.text:  # ReAct's trace.
+            trace = message.text.replace(observed, "Observation: [the tool's result]")
+            message = with_blocks(message, [text_block(trace)])
+    return message
 
 
 def _step_key(message: Message) -> tuple[object, ...]:

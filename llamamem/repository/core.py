@@ -123,7 +123,10 @@ class Repository:
         now = time.time()
         entries = [b"%b %.6f" % (it.name.encode(), now) for it in changed if it.kind.is_journalled]
 
-        fence = fence or current_fence(self, owner)
+        callers_fence = current_fence(self, owner)
+        if fence and callers_fence and fence is not callers_fence:
+            callers_fence.check()  # A tool has begun a turn of its own, with a newer fence.
+        fence = fence or callers_fence
 
         def commit_with(*more: Change) -> list[Version]:
             def write(epoch: int | None) -> list[Version]:

@@ -23,6 +23,7 @@ class LastingLoop:
         """Forget the parent's loop, whose thread did not come along."""
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._inner: LastingLoop | None = None
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -37,13 +38,23 @@ class LastingLoop:
                 self._loop = loop
             return self._loop
 
+    def apart_from_caller(self) -> LastingLoop:
+        """This loop, or an inner one if the caller runs on it and so would block it by waiting."""
+        outer: LastingLoop | None = self
+        while outer and not outer._is_callers():
+            outer = outer._inner
+        if outer is None:
+            return self
+        outer._inner = outer._inner or LastingLoop(self._name)
+        return outer._inner
+
     def start[T](self, work: Coroutine[Any, Any, T]) -> Future[T]:
         """Begin `work` with the caller's context variables. Cancelling the future cancels it."""
         return asyncio.run_coroutine_threadsafe(work, self.loop)
 
     def wait_for[T](self, work: Coroutine[Any, Any, T]) -> T:
         """Run `work` to its end, from synchronous code. Ctrl-C cancels it."""
-        if self._loop and threading.current_thread() is self._thread:
+        if self._is_callers():
             work.close()
             raise LlamaMemError("this call would block its own event loop; await its async twin")
         outcome = self.start(work)
@@ -55,6 +66,9 @@ class LastingLoop:
     async def run[T](self, work: Coroutine[Any, Any, T]) -> T:
         """Await `work` on this loop, from any loop."""
         return await run_on(self.loop, work)
+
+    def _is_callers(self) -> bool:
+        return self._loop is not None and threading.current_thread() is self._thread
 
 
 def _run_for_ever(loop: asyncio.AbstractEventLoop) -> None:

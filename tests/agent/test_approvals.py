@@ -10,7 +10,7 @@ from llama_index.core.workflow import InputRequiredEvent
 
 from llamamem import Decision, InputError, ModelError, Session, tool
 from llamamem.testing import call
-from tests.helpers import WINDOW_ONLY, assert_valid_for_openai, roles, texts, user
+from tests.helpers import WINDOW_ONLY, assert_valid_for_openai, roles, texts, turns, user
 
 
 @pytest.fixture
@@ -161,3 +161,36 @@ def test_every_shape_of_tool_keeps_its_mark(make_memory_engine, scripted_llm, pa
     assert (len(pending), paid) == (4, [])
     session.chat([it.approve() for it in pending])
     assert sorted(paid) == ["", "", "awaited", "partial"]
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"is_approved": "false"}, {"is_approved": None}, {"call_id": [1]}, {"reason": 3}]
+)
+def test_a_decision_of_the_wrong_types_changes_nothing(waiting, paid, wrong):
+    (pending,) = waiting.pending()
+    with pytest.raises(InputError, match=next(iter(wrong))):
+        waiting.chat([Decision(**{"call_id": pending.id, "is_approved": False} | wrong)])
+    assert waiting.pending() == [pending] and not paid
+
+
+@pytest.mark.parametrize("wrap", [lambda it: it, FunctionTool.from_defaults])
+def test_a_second_mark_keeps_the_need_for_approval(memory_engine, scripted_llm, pay, paid, wrap):
+    scripted_llm.say(call("pay", claim="C1"))
+    reply = memory_engine.session("a").chat("Pay", tools=[tool(repeatable=True)(wrap(pay))])
+    assert reply.pending and not paid
+
+
+def test_only_a_tool_can_be_marked():
+    with pytest.raises(InputError, match="not bool"):
+        tool(True)
+
+
+def test_a_late_repeat_of_a_decision_gets_the_stored_reply(waiting, scripted_llm, paid):
+    decisions = [it.approve() for it in waiting.pending()]
+    scripted_llm.say("Paid")
+    waiting.chat(decisions, turn_id="r2")
+    waiting.memory.put_messages(turns(40, words=200))
+    assert waiting.chat(decisions, turn_id="r2").response == "Paid"
+    with pytest.raises(InputError, match="not waiting"):
+        waiting.chat(decisions)
+    assert paid == ["C1"]

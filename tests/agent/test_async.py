@@ -155,3 +155,12 @@ def test_the_twins_do_the_same(memory_engine):
         return await memory_engine.aerase("a")
 
     assert asyncio.run(run()).messages == 1
+
+
+def test_an_async_tool_may_wait_for_a_turn_that_has_async_tools(memory_engine, scripted_llm):
+    async def delegate(depth: int) -> str:
+        return memory_engine.session("a", str(depth)).chat("Go on", tools=[delegate]).response
+
+    scripted_llm.say(*(call("delegate", depth=depth) for depth in range(3)), *"dcba")
+    reply = memory_engine.session("a").chat("Go", tools=[delegate])
+    assert (reply.response, reply.sources[0].content) == ("a", "b")

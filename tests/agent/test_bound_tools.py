@@ -4,6 +4,8 @@ import asyncio
 
 import pytest
 from llama_index.core.agent.workflow import AgentWorkflow, FunctionAgent, ReActAgent
+from llama_index.core.schema import NodeWithScore, TextNode
+from llama_index.core.tools import FunctionTool
 from llama_index.core.workflow import Context, HumanResponseEvent, InputRequiredEvent
 
 from llamamem import CallId, InputError, Session, tool
@@ -95,3 +97,19 @@ def test_it_does_not_act_for_another_session(memory_engine, scripted_llm):
 def test_a_tool_that_needs_approval_is_refused(memory_engine):
     with pytest.raises(InputError, match="needs approval"):
         memory_engine.session("a").bind([tool(pay, approval=True)])
+
+
+@pytest.mark.parametrize("kind", [FunctionAgent, ReActAgent])
+def test_documents_that_an_agent_copies_into_its_reply_are_not_memory(
+    memory_engine, scripted_llm, kind
+):
+    def policy() -> list[NodeWithScore]:
+        return [NodeWithScore(node=TextNode(text="Zeppelins are covered"))]
+
+    is_react, session = kind is ReActAgent, memory_engine.session("a")
+    action = "Thought: x\nAction: policy\nAction Input: {}"
+    scripted_llm.say(action if is_react else call("policy"), "Thought: y\nAnswer: Yes")
+    tools = session.bind([FunctionTool.from_defaults(policy, return_direct=not is_react)])
+    run(kind(llm=scripted_llm, tools=tools), session)
+    assert "Zeppelins" in session.messages()[2].text and roles(session.chat_history) == "uata"
+    assert not any("Zeppelins" in hit.text for hit in memory_engine.search("Zeppelins", "a"))

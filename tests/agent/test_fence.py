@@ -221,3 +221,34 @@ def test_the_memorys_chat_store_does_not_revive_an_expired_session(open_on_store
     assert store.get_messages(key) == store.get_keys() == []
     store.add_message(key, ChatMessage("Now"))
     assert texts(memory.get_all()) == ["Now"]
+
+
+@pytest.mark.parametrize("way", ["put", "chat"])
+def test_a_tool_cannot_store_what_it_read_in_a_turn_of_its_own(memory_engine, scripted_llm, way):
+    def note(session: Session) -> None:
+        memory_engine.erase("a")
+        notes = memory_engine.session("a", "notes")
+        notes.memory.put(user(LEAK)) if way == "put" else notes.chat(LEAK)
+
+    scripted_llm.say(call("note"))
+    with pytest.raises(ErasedError):
+        memory_engine.session("a").chat(QUESTION, tools=[note])
+    assert memory_engine.users() == []
+
+
+@pytest.mark.parametrize("removal", ["reset", "erase"])
+@pytest.mark.parametrize("way", ["put_messages", "set", "agent"])
+def test_a_memory_starts_afresh_after_an_agents_turn_is_erased(memory_engine, removal, way):
+    memory, agent = memory_engine.session("a").memory, FunctionAgent(llm=memory_engine.llm)
+    fresh = [user("Hello"), ChatMessage("Welcome", role="assistant")]
+
+    async def start_afresh():
+        await agent.run(LEAK, memory=memory)
+        memory.reset() if removal == "reset" else memory_engine.erase("a")
+        if way == "agent":
+            await agent.run("Next", chat_history=fresh, memory=memory)
+        else:
+            getattr(memory, way)(fresh)
+
+    asyncio.run(start_afresh())
+    assert texts(memory.get_all())[:2] == ["Hello", "Welcome"]

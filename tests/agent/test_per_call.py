@@ -14,8 +14,8 @@ from llama_index.core.tools import QueryEngineTool, RetrieverTool
 from llama_index.core.workflow import Context, Event
 from pydantic import BaseModel
 
-from llamamem import InputError, ModelError, RecallError
-from llamamem.testing import Billed, KeywordEmbedding, ScriptedLLM, call
+from llamamem import InputError, ModelError, RecallError, tool
+from llamamem.testing import Billed, Cut, KeywordEmbedding, ScriptedLLM, call
 from tests.agent.kit import ASK
 from tests.helpers import WINDOW_ONLY, assistant, texts, user
 
@@ -219,3 +219,39 @@ def test_the_users_zone_dates_their_messages_and_the_prompt(memory_engine):
     assert "2040-01-01" in later.preview("My boat?", now="2040-01-02T05:00:00Z").recalled.text
     with pytest.raises(InputError, match="time zone"):
         memory_engine.session("a", timezone="Denver")
+
+
+def cited(reply):
+    return [node.node_id for node in reply.source_nodes]
+
+
+def test_a_turn_that_waits_for_approval_keeps_its_documents(
+    memory_engine, scripted_llm, index, ask
+):
+    session, tools = memory_engine.session("a"), [tool(balance, approval=True)]
+    options = {"turn_id": "r1", "tools": tools, "retriever": index.as_retriever(similarity_top_k=1)}
+    scripted_llm.say(call("balance"))
+    first, again = (ask(session, "Hail on my roof", **options) for _ in range(2))
+    decided = ask(session, [first.pending[0].approve()], tools=tools)
+    assert cited(first) == cited(again) == cited(decided) == ["hail"]
+
+
+def test_a_turn_that_was_cut_and_retried_cites_each_document_once(
+    memory_engine, scripted_llm, index
+):
+    session = memory_engine.session("a")
+    options = {"turn_id": "r1", "retriever": index.as_retriever(similarity_top_k=1)}
+    scripted_llm.say(Cut("It is"))
+    with pytest.raises(ModelError):
+        ASK["stream"](session, "Hail on my roof", **options)
+    whole, again = (session.chat("Hail on my roof", **options) for _ in range(2))
+    assert cited(whole) == cited(again) == ["hail"]
+    assert len(session.explain().documents) == 1
+
+
+def test_a_stored_output_that_masking_has_broken_names_the_cause(make_memory_engine, scripted_llm):
+    session = make_memory_engine({"privacy": {"redact": ["card"]}}).session("a")
+    scripted_llm.say({"city": "Oslo", "amount": 4111111111111111})
+    session.chat("Claim", turn_id="r1", output_cls=Claim)
+    with pytest.raises(InputError, match=r"privacy\.redact"):
+        session.chat("Claim", turn_id="r1", output_cls=Claim)
