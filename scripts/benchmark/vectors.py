@@ -86,9 +86,9 @@ def _removal_costs(bench: Bench, engine: Engine, count: int) -> list[float]:
         return (time.process_time() - started) * 1000
 
     def search_all() -> float:
-        """How much longer each user's next search takes than the one after it."""
+        """How much longer each user's next search takes than the one after it, noise aside."""
         spent = [[cpu_ms(lambda: engine.search("x", it)) for _ in "12"] for it in everyone]  # noqa: B023
-        return sum(first - second for first, second in spent if first > 5 * second)
+        return sum(first - second for first, second in spent if first > 2 * second)
 
     # The user comes first, and so shares a shard with others in both indexes.
     everyone = [USER, *(f"other-{number}" for number in range(count))]

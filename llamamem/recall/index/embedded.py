@@ -79,8 +79,8 @@ class EmbeddedIndex(Index):
         return bool(self._unpurged)
 
     def purge(self) -> None:
-        """Drop each shard that holds removed text, and the folders of dead processes."""
-        self._drop_outdated({*self._residents.copy().values(), *self._unpurged.copy()})
+        """Drop the shards of text that this process removed, and dead processes' folders."""
+        self._drop_outdated(self._unpurged.copy())
         self._clear_abandoned()
 
     def clear(self) -> None:
@@ -171,6 +171,7 @@ class EmbeddedIndex(Index):
             return None
         idle_since = time.monotonic() - IDLE_SECONDS
         self._drop([shard for shard in self._shards.copy() if shard.last_use < idle_since])
+        self._drop_outdated(self._residents.copy().values())
         self.purge()
         return SWEEP_SECONDS if self._shards else None
 

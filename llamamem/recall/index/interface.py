@@ -64,7 +64,7 @@ class Index(ABC):
 
     @abstractmethod
     def purge(self) -> None:
-        """Delete the points of all removed text now."""
+        """Delete the points of the text that this process removed, now."""
 
     @abstractmethod
     def clear(self) -> None:
