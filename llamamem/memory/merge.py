@@ -94,8 +94,9 @@ def _edited_end(old: list[Unit], new: list[Unit]) -> list[Unit]:
         return _applied(old[:stop], new[:1]) + old[stop:] + new[1:]
     if not _is_question(old[0]):
         raise _ambiguous("it lacks the reply to its last question")
-    if len(old) == len(new) and _is_same_reply(old[-1], new[-1]):
-        raise _ambiguous("its last question differs, though the reply is the same")
+    is_unanswered = len(old) == 1
+    if len(old) == len(new) and (is_unanswered or _is_same_reply(old[-1], new[-1])):
+        raise _ambiguous("only its last question differs")
     return old + new
 
 

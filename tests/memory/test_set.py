@@ -158,3 +158,10 @@ def test_an_edit_is_applied_or_refused(make_memory_engine, position, change, rea
         assert position >= len(history) - 2 or change == "remove the turn"
     else:
         assert texts(memory.get_all()) == older + texts(history)
+
+
+def test_an_edit_of_an_unanswered_last_question_is_refused(memory_engine):
+    memory_engine.add([*turns(1), user("My PIN is 1234")], "a")
+    memory = memory_engine.session("a").memory
+    with pytest.raises(InputError, match="last question"):
+        memory.set([*memory.get_all()[:2], ChatMessage("My PIN is private")])
