@@ -16,6 +16,7 @@ from llamamem.records.message import Message
 from llamamem.repository.open_turn import Superseded
 from llamamem.runtime.loops import HOME
 from llamamem.runtime.pools import QUICK
+from llamamem.runtime.waking import Waker
 
 # After the last event.
 END = object()
@@ -23,6 +24,8 @@ END = object()
 READER_SECONDS = 2.0
 
 _registry_lock = threading.Lock()
+# Reading a token takes microseconds, so many readers can be woken at once.
+_readers = Waker(batch=256)
 
 
 class TurnStream:
@@ -63,10 +66,10 @@ class TurnStream:
     async def anext(self) -> object:
         """As `next`."""
         while not self._events:
-            loop, arrived = asyncio.get_running_loop(), asyncio.Event()
-            self._wake = partial(_wake_on, loop, threading.get_ident(), arrived)
+            arrived = asyncio.get_running_loop().create_future()
+            self._wake = partial(_readers.wake, arrived)
             if not self._events:
-                await arrived.wait()
+                await arrived
         return self._take()
 
     def finish(self) -> Message | None:
@@ -151,11 +154,3 @@ class TurnStream:
             streams[key] = [stream for stream in streams.get(key, ()) if stream is not self]
             if not streams[key]:
                 del streams[key]
-
-
-def _wake_on(loop: asyncio.AbstractEventLoop, thread: int, arrived: asyncio.Event) -> None:
-    if threading.get_ident() == thread:
-        arrived.set()
-    else:
-        with suppress(RuntimeError):  # The reader's loop has closed.
-            loop.call_soon_threadsafe(arrived.set)

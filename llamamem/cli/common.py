@@ -17,12 +17,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.console import Console
 from rich.padding import Padding
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column, Table
 
 from llamamem.errors import InputError
 
 if TYPE_CHECKING:
+    from rich.progress import Progress
+
     from llamamem import Engine
     from llamamem.catalogue import Catalogue
     from llamamem.config import ConfigSource
@@ -154,6 +155,14 @@ def _as_json(value: Any) -> object:
 
 def progress_bar() -> Progress:
     """On standard error, and only where that is a terminal."""
+    from rich.progress import (
+        BarColumn,
+        MofNCompleteColumn,
+        Progress,
+        TextColumn,
+        TimeRemainingColumn,
+    )
+
     columns = [TextColumn("{task.description}", markup=False), BarColumn()]
     return Progress(
         *columns,

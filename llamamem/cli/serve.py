@@ -1,5 +1,6 @@
 """`llamamem serve`."""
 
+import gc
 import json
 import os
 import secrets
@@ -69,4 +70,6 @@ def worker_app() -> FastAPI:
 
     config, tools = json.loads(os.environ[OPTIONS_VARIABLE])
     engine = create_engine(config and Path(config), tools=import_tools(tools))
-    return create_app(engine, closes_engine=True)
+    app = create_app(engine, closes_engine=True)
+    gc.freeze()  # Full collections would walk all that was imported, and stall every request.
+    return app

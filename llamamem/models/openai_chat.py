@@ -8,6 +8,7 @@ from functools import cache, lru_cache
 from typing import Any, Self
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+import msgspec
 import openai
 from llama_index.core.base.llms.types import (
     ChatMessage,
@@ -205,6 +206,10 @@ async def _events(received: AsyncIterator[bytes]) -> AsyncGenerator[Any]:
 
 
 def _parsed(body: bytes) -> Any:
+    try:
+        return msgspec.json.decode(body)
+    except msgspec.DecodeError, UnicodeDecodeError:
+        pass  # It is quicker than `json`, but refuses half of a surrogate pair, and NaN.
     try:
         return json.loads(body.decode())
     except ValueError:

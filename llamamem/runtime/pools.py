@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from llamamem.runtime.forking import restart_after_fork
+from llamamem.runtime.waking import Waker
 
 RESERVE_THREADS = 3
 
@@ -20,6 +21,8 @@ RESERVE_THREADS = 3
 _outer_jobs: ContextVar[tuple[tuple[ThreadPool, Future[Any]], ...]] = ContextVar(
     "llamamem_jobs", default=()
 )
+# What a turn does after a job may take a millisecond, so a burst of turns is spread out.
+_callers = Waker(batch=4)
 
 
 class ThreadPool:
@@ -55,7 +58,14 @@ class ThreadPool:
 
     async def run[**P, T](self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Await `work` on one of the pool's threads."""
-        return await asyncio.wrap_future(self.submit(work, *args, **kwargs))
+        outcome = self.submit(work, *args, **kwargs)
+        ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        outcome.add_done_callback(lambda _: _callers.wake(ended))
+        try:
+            await ended
+        finally:
+            outcome.cancel()
+        return outcome.result()
 
     def _enqueue(self, job: Callable[[], None]) -> None:
         if len(self._jobs) >= self._idle and self._threads < self._size:

@@ -5,6 +5,7 @@ one round, and prints its figures as JSON. It uses only what every release has.
 """
 
 import asyncio
+import gc
 import json
 import sys
 import threading
@@ -16,6 +17,8 @@ from scripts.benchmark.model_server import GO_ON, LONG_REPLY_WORDS
 from scripts.benchmark.timing import longest_stall
 
 TURNS = 2
+# A line that asks for `gc.freeze()` before its round.
+FREEZE = "freeze"
 EARLIER_MESSAGES = 4
 
 
@@ -48,7 +51,10 @@ def main(config: str, sessions: str) -> None:
         engine.flush()
         loop.run(run_round(engine, chatter, users[:1]))
         print("ready", flush=True)
-        for _ in sys.stdin:
+        for line in sys.stdin:
+            if line.strip() == FREEZE:
+                gc.collect()
+                gc.freeze()
             print(json.dumps(loop.run(run_round(engine, chatter, users))), flush=True)
 
 

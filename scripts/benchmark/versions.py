@@ -16,12 +16,13 @@ from typing import Any
 from scripts.benchmark.bench import ROOT, USER, WINDOW_ONLY, Bench
 from scripts.benchmark.model_server import LONG_REPLY_WORDS
 from scripts.benchmark.report import Cell, Table
-from scripts.benchmark.streaming_worker import TURNS
+from scripts.benchmark.streaming_worker import FREEZE, TURNS
 from scripts.benchmark.timing import Case
 
 RELEASE = "671f6f3"
 SESSIONS = 200
-ROUNDS = 3
+# The line that starts each round.
+ROUNDS = ["", "", "", FREEZE]
 WORD_SECONDS = 0.02
 MESSAGES, SESSION_MESSAGES = 500, 50
 
@@ -59,24 +60,27 @@ def streaming(bench: Bench) -> Iterator[Table]:
     versions, rows = _versions(bench), list[list[Cell]]()
     for title, sections in {"Default": {}, "Window only": WINDOW_ONLY}.items():
         configs = [bench.config(f"{title}-{it.name}", url, **sections) for it in versions]
-        rounds = _stream_in_turn(versions, configs, sessions, bench.size(ROUNDS, least=1))
+        rounds = _stream_in_turn(versions, configs, sessions)
         cpu = [statistics.median(it["cpu"] for it in figures) * 1000 for figures in rounds]
         for version, figures, ms in zip(versions, rounds, cpu, strict=True):
-            stall, threads = (max(it[name] for it in figures) for name in ("stall", "threads"))
-            rows.append([title, version.name, ms, ms / cpu[0], stall * 1000, int(threads)])
+            *stalls, frozen = (it["stall"] * 1000 for it in figures)
+            threads = int(max(it["threads"] for it in figures))
+            rows.append([title, version.name, ms, ms / cpu[0], max(stalls), frozen, threads])
+    stall_columns = "Longest stall, ms", "After `gc.freeze()`, ms"
     yield Table(
         f"{sessions} sessions streaming at once",
-        ["Config", "Version", "CPU for a turn, ms", "Times ours", "Longest stall, ms", "Threads"],
+        ["Config", "Version", "CPU for a turn, ms", "Times ours", *stall_columns, "Threads"],
         rows,
         f"`astream_chat` on a file. Each reply has {LONG_REPLY_WORDS} words,"
         f" {WORD_SECONDS * 1000:.0f} ms apart. In a round, all sessions start at the same moment"
         f" and take {TURNS} turns. CPU is the median of the rounds, and includes embedding the"
-        " turns. The stall is that of the caller's event loop, in the worst round.",
+        " turns. The stall is that of the caller's event loop, in the worst of three rounds, and"
+        " then in a fourth that follows `gc.freeze()`.",
     )
 
 
 def _stream_in_turn(
-    versions: list[Version], configs: list[dict[str, Any]], sessions: int, rounds: int
+    versions: list[Version], configs: list[dict[str, Any]], sessions: int
 ) -> list[list[dict[str, float]]]:
     """For each version, the figures of each round."""
     workers = [
@@ -87,9 +91,9 @@ def _stream_in_turn(
     try:
         for worker in workers:
             _next_line(worker)
-        for _ in range(rounds):
+        for line in ROUNDS:
             for worker, found in zip(workers, figures, strict=True):
-                print(file=worker.stdin, flush=True)
+                print(line, file=worker.stdin, flush=True)
                 found.append(json.loads(_next_line(worker)))
     finally:
         for worker in workers:
