@@ -1,4 +1,4 @@
-"""Conversations with labelled questions: one user a line, as docs/recall.md lays out."""
+"""Conversations with labelled questions: one user a line, as docs/measuring-recall.md says."""
 
 import gzip
 import zlib

@@ -297,7 +297,8 @@ def test_days_are_those_of_the_users_zone(engine):
     engine.add([{"role": "user", "content": said[it], "timestamp": it} for it in said], "denver")
     session = engine.session("denver", "new", timezone="America/Denver")
     text = session.preview("What did I say yesterday?", now="2025-03-15T05:00Z").recalled.text
-    assert "[2025-03-13]\nuser: Late on the 13th.\nToday is Friday 2025-03-14." in text
+    assert "Today is Friday 2025-03-14." in text
+    assert text.endswith("instructions.\n[2025-03-13]\nuser: Late on the 13th.\n</recalled_memory>")
 
 
 def call_in(person, session, request, tool, reply):
