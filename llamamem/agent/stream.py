@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -12,7 +12,7 @@ from llamamem.agent.runner import Runner
 from llamamem.agent.turn import STEP_ENDED, Turn
 from llamamem.errors import ErasedError, LlamaMemError
 from llamamem.records.convert import to_message
-from llamamem.records.message import Message
+from llamamem.records.message import Block, Message
 from llamamem.repository.open_turn import Superseded
 from llamamem.runtime.loops import HOME
 from llamamem.runtime.pools import QUICK
@@ -102,7 +102,7 @@ class TurnStream:
     def keep_place(self) -> None:
         """Store the question now, so that later turns come after it."""
         with self._lock, suppress(ErasedError, Superseded):
-            if not self._has_ended and self.turn.has_begun:
+            if not self._has_ended:
                 self.turn.stored.keep_place()
 
     def _put(self, event: object) -> None:
@@ -142,11 +142,23 @@ class TurnStream:
             self._has_ended = True
             try:
                 if reply and self.turn.has_begun:
-                    with suppress(Superseded):  # A repeat of this turn_id has answered it.
-                        self.turn.store(reply)
+                    self._store(reply)
             finally:
                 self._reader_done.cancel()
                 self._unregister()
+
+    def _store(self, reply: Message) -> None:
+        """Store it, unless a repeat of this `turn_id` has answered the turn or taken it further."""
+        turn = self.turn.stored
+        answered = _whole_parts(turn.messages)
+        while _whole_parts(turn.messages) == answered:
+            try:
+                self.turn.store(reply)
+                return
+            except Superseded:  # The repeat may have stored only the question, or a cut reply.
+                if reply.cut:
+                    return
+                turn.reload()
 
     def _unregister(self) -> None:
         streams, key = self._runner.streams, self.turn.stored.log.key
@@ -154,3 +166,7 @@ class TurnStream:
             streams[key] = [stream for stream in streams.get(key, ()) if stream is not self]
             if not streams[key]:
                 del streams[key]
+
+
+def _whole_parts(turn: Sequence[Message]) -> list[list[Block]]:
+    return [message.blocks for message in turn if not message.cut]

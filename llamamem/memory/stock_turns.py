@@ -124,14 +124,20 @@ class StockTurns:
         progress = self.latest
         if progress.turn is None or not progress.is_open:
             return None
-        early = [message.id for message in progress.early_steps]
-        mark = list(progress.turn.fence.mark)
-        return {"question_id": progress.turn.question.id, "fence": mark, "early_steps": early}
+        fence = progress.turn.fence
+        return {
+            "question_id": progress.turn.question.id,
+            "fence": list(fence.mark),
+            "shared_fences": {owner: list(mark) for owner, mark in fence.shared_marks().items()},
+            "early_steps": [message.id for message in progress.early_steps],
+        }
 
     def load(self, dumped: dict[str, Any]) -> None:
         """Carry on from what `dump` gave."""
         log = self._log
         fence = Fence(log.repository, log.owner, None, FenceMark(*dumped["fence"]))
+        for owner, mark in dumped["shared_fences"].items():
+            fence.add_shared(owner, FenceMark(*mark))
         stored = log.turn(dumped["question_id"])
         early = [message for message in stored if message.id in dumped["early_steps"]]
         # If the turn has gone, a stand-in for its question makes the next save fail.

@@ -73,6 +73,14 @@ class Fence:
             self._others[owner] = Fence(self.repository, owner, ())
         return self._others[owner]
 
+    def shared_marks(self) -> dict[str, FenceMark]:
+        """Where it stands for each other owner whose memory the work has read."""
+        return {other.owner: other.mark for other in self._others_read()}
+
+    def add_shared(self, owner: str, mark: FenceMark) -> None:
+        """Take back one of `shared_marks`. Erasing any of that owner's sessions crosses it."""
+        self._others[owner] = Fence(self.repository, owner, None, mark)
+
     @contextmanager
     def own_removal(self) -> Iterator[None]:
         """Let the block's removal pass. The work must then drop what it had read."""
@@ -97,9 +105,8 @@ class Fence:
 
     def guard(self, write: Callable[[int], list[Version]]) -> list[Version]:
         """Commit through `write`, which expects the journal's epoch and puts its version last."""
-        for other in list(self._others.values()):
-            if other._sessions:
-                other.check()
+        for other in self._others_read():
+            other.check()
         while True:
             if self.mark.epoch == ABSENT.epoch:  # A user with no data has no epoch to lose.
                 self.check()
@@ -125,6 +132,9 @@ class Fence:
         finally:
             cell.clear()  # Background jobs may have inherited the context, and outlive the work.
             _active.reset(token)
+
+    def _others_read(self) -> list[Fence]:
+        return [other for other in list(self._others.values()) if other._sessions != set()]
 
     def _is_crossed_by(self, erasure: Erasure) -> bool:
         if erasure.session is None or self._sessions is None:

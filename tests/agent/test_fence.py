@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 import time
+from contextlib import nullcontext
 
 import pytest
 from llama_index.core import VectorStoreIndex
@@ -252,3 +253,31 @@ def test_a_memory_starts_afresh_after_an_agents_turn_is_erased(memory_engine, re
 
     asyncio.run(start_afresh())
     assert texts(memory.get_all())[:2] == ["Hello", "Welcome"]
+
+
+@pytest.mark.parametrize("is_erased", [False, True])
+def test_a_resumed_agent_stays_behind_a_shared_owners_fence(memory_engine, scripted_llm, is_erased):
+    memory_engine.add([user("Our boat is called the zeppelin")], "home")
+    session = memory_engine.session("a", shared=["home"])
+
+    async def confirm(ctx: Context, note: str) -> str:
+        asking = InputRequiredEvent(prefix="Sure?")
+        return (await ctx.wait_for_event(HumanResponseEvent, asking, "confirm")).response
+
+    async def pause_and_resume():
+        agent = FunctionAgent(llm=scripted_llm, tools=[confirm])
+        run = agent.run(QUESTION, memory=session.memory)
+        await anext(it async for it in run.stream_events() if isinstance(it, InputRequiredEvent))
+        saved = json.dumps(run.ctx.to_dict(serializer=JsonSerializer()))
+        await run.cancel_run()
+        if is_erased:
+            memory_engine.erase("home")
+        run = agent.run(ctx=Context.from_dict(agent, json.loads(saved), JsonSerializer()))
+        run.ctx.send_event(HumanResponseEvent(response="yes"))
+        await run
+
+    scripted_llm.say(call("confirm", note=LEAK))
+    with pytest.raises(ErasedError) if is_erased else nullcontext():
+        asyncio.run(pause_and_resume())
+    assert "zeppelin" in scripted_llm.prompts[0]
+    assert (LEAK in json.dumps(memory_engine.export("a"))) is not is_erased

@@ -128,3 +128,30 @@ def test_a_model_with_only_an_async_method(make_memory_engine, way):
             return ChatResponse(message=ChatMessage("Hello", role="assistant"))
 
     assert WAYS[way](make_memory_engine(WINDOW_ONLY, llm=OnlyAsync()).session("a"), "Hi") == "Hello"
+
+
+def test_an_unread_stream_keeps_its_place_while_it_waits_for_its_turn_id(memory_engine):
+    session = memory_engine.session("a")
+
+    async def ask_twice():
+        unread = await session.astream_chat("first", turn_id="r1")
+        session.chat("second")  # This blocks the loop, so the stream cannot have begun.
+        return [delta async for delta in unread.async_response_gen()]
+
+    assert asyncio.run(ask_twice()) == ["OK."]
+    assert [it.text for it in session.messages()] == ["first", "OK.", "second", "OK."]
+
+
+def test_a_whole_reply_is_stored_though_an_earlier_try_was_cut_meanwhile(
+    memory_engine, scripted_llm, monkeypatch
+):
+    monkeypatch.setattr("llamamem.agent.stream.READER_SECONDS", 0)
+    session = memory_engine.session("a")
+    scripted_llm.say("First try", "Second try")
+    stalled = session.stream_chat("Hi", turn_id="r1").response_gen
+    next(stalled)
+    repeat = session.stream_chat("Hi", turn_id="r1").response_gen
+    start = next(repeat)
+    stalled.close()
+    assert start + "".join(repeat) == "Second try"
+    assert session.messages()[-1].text == session.chat("Hi", turn_id="r1").response == "Second try"
