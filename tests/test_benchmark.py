@@ -9,9 +9,11 @@ from scripts.benchmark.sections import measure
 DIVISOR = 400
 # The other sections need a database server, or start whole commands.
 SECTIONS = ["window", "recall", "turn", "prefix", "growth-window", "growth-recall", "load-file"]
+SECTIONS += ["turn-features", "encryption", "paging", "replay", "features", "idle", "flush"]
+SECTIONS += ["vectors-giant"]
 
 
-@pytest.mark.parametrize("section", [*SECTIONS, "features", "idle", "flush", "vectors-giant"])
+@pytest.mark.parametrize("section", SECTIONS)
 def test_a_section_gives_whole_tables_and_finds_no_fault(section, tmp_path):
     tables = measure(section, tmp_path, DIVISOR, with_peers=False)
     assert tables
