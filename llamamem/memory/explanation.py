@@ -1,7 +1,8 @@
 """Why the model said what it said: what its prompt held, now or for a past turn."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Self
 
 from llama_index.core.base.llms.types import ChatMessage
@@ -29,14 +30,21 @@ class Explanation:
     tokens: dict[str, int]
     # The `window` limit covers summary, turns and state; the `recall` limit covers the rest.
     limits: dict[str, int]
-    # The first message of each turn that was sent, with the whole turn's tokens.
-    turns: tuple[Hit, ...]
+    # For each turn that was sent: the id of its first message, and the whole turn's tokens.
+    turn_tokens: tuple[tuple[str, int], ...]
+    # Masking the turns' text takes a millisecond, so that waits until somebody asks for them.
+    _read_turns: Callable[[], tuple[Hit, ...]] = field(repr=False, compare=False)
     summary: Hit | None
     recalled: Recalled
     # The retriever's passages that were sent.
     documents: tuple[NodeWithScore, ...] = ()
     # The prompt itself. Empty for a past turn, of which only pointers are stored.
     messages: list[ChatMessage] = field(default_factory=list, repr=False)
+
+    @cached_property
+    def turns(self) -> tuple[Hit, ...]:
+        """The first message of each turn that was sent, with the whole turn's tokens."""
+        return self._read_turns()
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -54,20 +62,22 @@ class Explanation:
         documents: Sequence[NodeWithScore] = (),
     ) -> Self:
         """Of a prompt that was just built."""
-        turns = tuple(
-            _message_hit(t[0], session_id, total_tokens(t)) for t in split_turns(prompt.messages)
-        )
+        turns = split_turns(prompt.messages)
+        sizes = tuple((turn[0].id, total_tokens(turn)) for turn in turns)
         tokens = {
             "system": system_tokens,
             "summary": prompt.summary_section.tokens,
-            "turns": sum(turn.tokens for turn in turns),
+            "turns": total_tokens(prompt.messages),
             "state": prompt.state_section.tokens,
             "recalled": prompt.recalled.tokens,
         }
         if "documents" in limits:
             tokens["documents"] = prompt.documents.tokens
         summary = _rolling_hit(prompt.summary, session_id, tokens["summary"])
-        return cls(tokens, limits, turns, summary, prompt.recalled, tuple(documents), messages)
+        hits = partial(_turn_hits, turns, session_id)
+        return cls(
+            tokens, limits, sizes, hits, summary, prompt.recalled, tuple(documents), messages
+        )
 
     def record(self, question: Message, reply: Message) -> PromptRecord:
         """What is stored of it: pointers, and no text."""
@@ -76,7 +86,7 @@ class Explanation:
             reply_id=reply.id,
             tokens=self.tokens,
             limits=self.limits,
-            turns=tuple((turn.source_id, turn.tokens) for turn in self.turns),
+            turns=self.turn_tokens,
             summary_id=self.summary.source_id if self.summary else None,
             recalled=tuple(map(_pointer, self.recalled.hits)),
             missed=tuple(map(_pointer, self.recalled.missed)),
@@ -112,13 +122,12 @@ def explain_turn(log: SessionLog, turn: int | str | Message) -> Explanation:
         missed=tuple(map(follow, record.missed)),
         warnings=record.warnings,
     )
+    turns = [replace(sources.get((None, it), gone), tokens=tokens) for it, tokens in record.turns]
     return Explanation(
         record.tokens,
         record.limits,
-        tuple(
-            replace(sources.get((None, first), gone), tokens=tokens)
-            for first, tokens in record.turns
-        ),
+        record.turns,
+        partial(tuple, turns),
         _rolling_hit(summary, log.session_id, record.tokens["summary"]),
         recalled,
         tuple(as_node(it) for it in stored_documents(log, question.id) if it.result_id is None),
@@ -159,6 +168,10 @@ def _sources(log: SessionLog, shared_user_id: str | None) -> Iterator[Hit]:
                 Hit(without_secrets(f.statement), 0, "fact", f.timestamp, session_id, "", f.id)
                 for f in facts
             )
+
+
+def _turn_hits(turns: Sequence[Sequence[Message]], session_id: str) -> tuple[Hit, ...]:
+    return tuple(_message_hit(turn[0], session_id, total_tokens(turn)) for turn in turns)
 
 
 def _message_hit(message: Message, session_id: str | None, tokens: int) -> Hit:

@@ -70,9 +70,8 @@ class ChatEndpoint:
 
     def _message(self, message: ChatMessage) -> Json:
         blocks, extras = message.blocks, message.additional_kwargs
-        is_text = len(blocks) == 1 and isinstance(blocks[0], TextBlock)
-        if is_text and not extras:
-            return {"role": message.role.value, "content": message.content}
+        if len(blocks) == 1 and isinstance(blocks[0], TextBlock) and not extras:
+            return {"role": message.role.value, "content": blocks[0].text}
         sent: Json = dict(to_openai_message_dict(message))
         is_own = extras.get(ORIGIN) == self.origin
         for block in blocks:

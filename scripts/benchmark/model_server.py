@@ -85,7 +85,10 @@ class Model:
 
 def _completion(kind: str, reason: str | None, **content: Json) -> str:
     choices = [{"index": 0, "finish_reason": reason, **content}]
-    return json.dumps({"id": "1", "object": kind, "created": 0, "model": "", "choices": choices})
+    head = {"id": "1", "object": kind, "created": 0, "model": ""}
+    # A real server gives its counts at the end. These are made up.
+    usage = {"prompt_tokens": 3000, "completion_tokens": 30, "total_tokens": 3030}
+    return json.dumps({**head, "choices": choices, "usage": usage if reason else None})
 
 
 async def main(*delays: float) -> None:
