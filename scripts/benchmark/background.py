@@ -1,6 +1,7 @@
 """What background work costs: on an idle store, in a flush, and under load."""
 
 import asyncio
+import json
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from pydantic import PrivateAttr
 
-from llamamem import Engine, create_engine
+from llamamem import Engine, create_engine, replay
 from llamamem.stores.contract import Head, Read, Slice, Version, Write
 from llamamem.stores.sqlite import FileStore
 from llamamem.testing import ScriptedLLM
@@ -58,10 +59,13 @@ class CountingStore(FileStore):
 def idle(bench: Bench) -> Iterator[Table]:
     users, seconds = bench.size(USERS), bench.size(IDLE_SECONDS, least=1)
     config = bench.config("idle", store={"ttl": "30d"})
-    with create_engine({**config, "recall": NO_RECALL}, llm=ScriptedLLM()) as engine:
+    transcript = bench.folder / "users.jsonl"
+    with transcript.open("w", encoding="utf-8") as file:
         for number in range(users):
-            engine.add(bench.chatter.messages(2), f"user-{number}")
-        engine.flush()
+            line = {"user_id": f"user-{number}", "messages": bench.chatter.messages(2)}
+            print(json.dumps(line), file=file)
+    with create_engine({**config, "recall": NO_RECALL}) as engine:
+        replay(engine, transcript)
 
     store = CountingStore(Path(config["store"]["path"]))
     bench.callback(store.close)
@@ -76,8 +80,8 @@ def idle(bench: Bench) -> Iterator[Table]:
         f"A new engine on {users:,} users",
         ["Work", "Store calls", "ms"],
         rows,
-        "The file store, a model and a `ttl` of 30 days. Each user has one turn, and nothing is"
-        " pending.",
+        "The file store, a model and a `ttl` of 30 days. Each user has one replayed turn, and"
+        " nothing is pending.",
     )
 
 

@@ -18,7 +18,7 @@ from scripts.benchmark.report import Cell, Table
 from scripts.benchmark.timing import longest_stall
 
 SESSIONS = 200
-SECONDS = 20
+SECONDS = 15
 MODEL_SECONDS = 0.2
 TURN_TIMEOUT_SECONDS = 120
 # Enough that every turn has something to recall, and that summaries fall due within the run.

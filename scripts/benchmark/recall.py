@@ -97,7 +97,7 @@ def beside_mem0(bench: Bench) -> Iterator[Table]:
         128: lambda: " ".join([*(chatter.statement() for _ in range(3)), chatter.question()]),
     }
     columns = [_question_cases(bench, engine, peers, ask) for ask in lengths.values()]
-    bench.race([case for column in columns for case in column], budget=1)
+    bench.race([case for column in columns for case in column], rounds=5, calls=10, budget=1)
     rows: list[list[Cell]] = [[case.name] for case in columns[0]]
     for column in columns:
         for row, case in zip(rows, column, strict=True):

@@ -22,7 +22,7 @@ from scripts.benchmark.timing import Case
 RELEASE = "671f6f3"
 SESSIONS = 200
 # The line that starts each round.
-ROUNDS = ["", "", "", FREEZE]
+ROUNDS = ["", "", FREEZE]
 WORD_SECONDS = 0.02
 MESSAGES, SESSION_MESSAGES = 500, 50
 
@@ -74,8 +74,8 @@ def streaming(bench: Bench) -> Iterator[Table]:
         f"`astream_chat` on a file. Each reply has {LONG_REPLY_WORDS} words,"
         f" {WORD_SECONDS * 1000:.0f} ms apart. In a round, all sessions start at the same moment"
         f" and take {TURNS} turns. CPU is the median of the rounds, and includes embedding the"
-        " turns. The stall is that of the caller's event loop, in the worst of three rounds, and"
-        " then in a fourth that follows `gc.freeze()`.",
+        " turns. The stall is that of the caller's event loop, in the worse of two rounds, and"
+        " then in a third that follows `gc.freeze()`.",
     )
 
 
