@@ -133,10 +133,11 @@ def with_a_key(bench: Bench) -> Iterator[Table]:
         cases.append(Feature(name).case(bench, engine, engine.session(USER, "past-0").chat, False))
     bench.race(cases, calls=15)
     yield Table(
-        f"A turn with recall, {size:,} messages stored",
+        "Encryption",
         ["Store", "ms", "Times the first"],
         [[case.name, case.ms, case.ms / cases[0].ms] for case in cases],
-        f"Medians of {len(cases[0].seconds)} calls of `chat`, with an instant model.",
+        f"Medians of {len(cases[0].seconds)} calls of `chat` with recall, on a file that starts with"
+        f" {size:,} messages, and with an instant model.",
     )
 
 
