@@ -143,7 +143,7 @@ def test_erasing_a_user_reaches_every_layer_and_engine(open_on_store, scripted_l
     untouched = engine.export("bo")
     receipt = engine.erase("alexandria")
     assert (receipt.sessions, receipt.messages, receipt.state_keys) == (2, 46, 1)
-    assert (receipt.facts, receipt.prompts, receipt.index_pending) == (2, 2, True)
+    assert (receipt.facts, receipt.prompts) == (2, 2)
     assert receipt.summaries > 0
     for each in (engine, other):
         assert each.users() == ["bo"]

@@ -106,6 +106,8 @@ class Turn:
                 self.prompts.last = None
 
     async def _answer(self) -> Message | None:
+        if self.stored.question.has_lost_steps and not (self._decisions or self._stored_reply()):
+            raise InputError("this turn's tool calls were forgotten, so it cannot be tried again")
         self._had_earlier_try = len(self.stored.messages) > 1
         if self._decisions or (self._had_earlier_try and not self._stored_reply()):
             await self._uncancelled(self._resume())

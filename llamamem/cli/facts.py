@@ -28,7 +28,9 @@ if TYPE_CHECKING:
 def facts(
     user: LoginUserOption = None,
     history: Annotated[bool, typer.Option("--history", help="Superseded facts too.")] = False,
-    add: Annotated[str | None, typer.Option(metavar="TEXT", help="Add a fact, or bring a superseded one back.")] = None,
+    add: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Add a fact, or bring a superseded one back.")
+    ] = None,
     topic: Annotated[
         str | None, typer.Option(help="With --add: replace the fact on this topic.")
     ] = None,
@@ -89,6 +91,8 @@ def _print_fact(fact: Fact) -> None:
     details += ["standing"] if fact.standing else []
     details += [f"superseded by {fact.superseded_by}"] if fact.superseded_by else []
     console.print(one_line(" · ".join(details)), style="dim")
-    console.print(indented(one_line(fact.statement, 1000)), style="dim" if fact.superseded_by else None)
+    console.print(
+        indented(one_line(fact.statement, 1000)), style="dim" if fact.superseded_by else None
+    )
     if fact.message_id:
         console.print(indented(f"“{one_line(fact.quote)}”"), style="dim italic")

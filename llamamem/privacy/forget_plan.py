@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from llamamem.privacy.selection import ForgetRequest, Selection, all_text, values_in
 from llamamem.records.derived import Fact, FactBatch, recap_of
-from llamamem.records.message import Message, call_block, text_block, with_blocks
+from llamamem.records.message import Message, call_block, split_turns, text_block, with_blocks
 from llamamem.records.prompt import Hit, Kind
 from llamamem.records.turns import in_turn_order
 from llamamem.repository.core import THE_JOURNAL, Repository
@@ -124,6 +124,12 @@ class ForgetPlan:
         removed = [at for at, message in enumerate(old) if message.id in self._gone]
         kept = _with_turns_named([it for it in old if it.id not in self._gone], old)
         kept = [_without_words(it) if it.id in self._asking else it for it in kept]
+        lost_steps = {
+            turn[0].id
+            for turn in split_turns(in_turn_order(old))
+            if turn[0].turn_id and any(it.tool_calls and it.id in self._gone for it in turn)
+        }
+        kept = [replace(it, has_lost_steps=True) if it.id in lost_steps else it for it in kept]
         # Where the summaries start again. One may have learnt of the subject from another session.
         summaries = self._records(SUMMARIES, name)
         touching = [

@@ -44,8 +44,12 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, gc=
     # The id of its question, if another turn stood last when it was stored. See `turns`.
     turn: str | None = None
     in_place: bool = False
+    # On a user message: `forget` removed tool steps of its turn, so a retry might repeat them.
+    has_lost_steps: bool = False
     # On a tool step: the numbers of its calls that need approval.
     waiting: tuple[int, ...] = ()
+    # On a user message: `forget` removed tool steps of its turn, so a retry might repeat them.
+    has_lost_steps: bool = False
     # On a tool step: the numbers of its calls whose arguments were not stored as they were given.
     masked: tuple[int, ...] = ()
     # On a tool's result, if the tool did not simply return it.

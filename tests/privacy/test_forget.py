@@ -278,3 +278,16 @@ def test_a_title_that_a_model_wrote_is_written_again(make_memory_engine):
     engine.flush()
     assert engine.sessions("dana")[0].title == "Volvo"
     assert [it.text for it in engine.session("dana").summaries()] == ["About Volvo."]
+
+
+def test_a_turn_whose_payment_was_forgotten_does_not_pay_again(memory_engine, scripted_llm):
+    def pay(claim: str) -> None:
+        paid.append(claim)
+
+    paid, session = [], memory_engine.session("a")
+    scripted_llm.say(*[call("pay", claim="ZQ77"), "Paid ZQ77"] * 2)
+    session.chat("Pay my claim", turn_id="r1", tools=[pay])
+    memory_engine.forget("a", about="ZQ77")
+    with pytest.raises(InputError, match="forgotten"):
+        session.chat("Pay my claim", turn_id="r1", tools=[pay])
+    assert paid == ["ZQ77"]

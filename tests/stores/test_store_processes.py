@@ -11,6 +11,7 @@ import pytest
 from llamamem.records.convert import to_message
 from llamamem.repository.core import Repository
 from llamamem.repository.session_log import SessionLogs
+from tests.helpers import user
 from tests.servers import find_program
 from tests.stores.rig import FORK, append, children, items, run_children
 
@@ -82,8 +83,15 @@ def test_acknowledged_turns_survive_kill_9():
     assert [line.split()[0] for line in result.stdout.splitlines()] == ["file", "redis", "postgres"]
 
 
-def test_the_kill_test_notices_each_kind_of_harm():
+def test_the_kill_test_notices_each_kind_of_harm(tmp_path):
     script = runpy.run_path(str(KILL_TEST))
-    a, b, c = map(script["texts"], "abc")
-    harm = script["audit"]([*a, *a, *b[:2], *c, *b[2:]], acknowledged={"a", "c", "d"})
-    assert harm == {"lost": 1, "torn": 1, "duplicated": 1}
+    with script["open_engine"]({"type": "simple"}, tmp_path) as engine:
+        for request in (0, 1):
+            script["ask"](engine, request)
+        engine.add([user("Pay 2")], "payer", "2")
+        script["note"](tmp_path / "payments", 1)
+        script["note"](tmp_path / "erasures", 1)
+        for name in ("asked", "acknowledged"):
+            (tmp_path / name).write_text("0 1 2 3")
+        _, harm = script["audit"](engine, tmp_path)
+    assert harm == {"lost": 1, "torn": 1, "double_payments": 1, "erased_words_found": 1}
