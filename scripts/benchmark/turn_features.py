@@ -136,8 +136,8 @@ def with_a_key(bench: Bench) -> Iterator[Table]:
         "Encryption",
         ["Store", "ms", "Times the first"],
         [[case.name, case.ms, case.ms / cases[0].ms] for case in cases],
-        f"Medians of {len(cases[0].seconds)} calls of `chat` with recall, on a file that starts with"
-        f" {size:,} messages, and with an instant model.",
+        f"Medians of {len(cases[0].seconds)} calls of `chat` with recall, on a file that starts"
+        f" with {size:,} messages, and with an instant model.",
     )
 
 
