@@ -57,11 +57,10 @@ def function_tool(function: Callable[..., Any], supplied: Supplied) -> FunctionT
     if any(isinstance(it.annotation, ForwardRef) for it in signature.parameters.values()):
         function = partial(function)  # LlamaIndex would evaluate the annotation, and fail.
         vars(function).update(__signature__=signature, __doc__=inner.__doc__)
-    shown = ", ".join(it for it in signature.parameters if it not in fixed)
-    description = f"{name}({shown})\n{inspect.getdoc(inner) or ''}".strip()
     try:
-        made = FunctionTool.from_defaults(function, name, description, partial_params=fixed)
-        made.metadata.get_parameters_dict()
+        made = FunctionTool.from_defaults(function, name, "", partial_params=fixed)
+        shown = ", ".join(made.metadata.get_parameters_dict().get("properties", ()))
+        made.metadata.description = f"{name}({shown})\n{inspect.getdoc(inner) or ''}".strip()
     except PydanticUserError as error:
         cause = error.message.splitlines()[0]
         raise ConfigError(f"the tool {name} has a parameter with no JSON schema: {cause}") from None

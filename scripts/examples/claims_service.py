@@ -32,11 +32,8 @@ from llamamem.recall.local_model import LocalEmbedder
 
 Insurer = Literal["acme", "birch"]
 
-CONFIG = {"store": {"type": "redis", "url": "${REDIS_URL}"}}
-PROMPT = (
-    "You help customers of {} with their claims. Be brief. Use the tools to look up or pay a "
-    "claim. Answer questions on cover from the documents, and cite them by number, as in [1]."
-)
+CONFIG = {"llm": {"temperature": 0}, "store": {"type": "redis", "url": "${REDIS_URL}"}}
+PROMPT = "You are a helpful assistant for customers of {}. Cite documents by number, as in [1]."
 # Stands for the insurers' own systems. The amounts are in dollars.
 CLAIMS = {("acme", "dana"): {"CLM-1": 1250}, ("birch", "dana"): {"CLM-7": 400}}
 

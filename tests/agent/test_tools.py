@@ -86,6 +86,7 @@ def test_a_tool_may_take_a_workflow_context(make_memory_engine, scripted_llm):
     scripted_llm.say(call("count"), call("count"))
     reply = make_memory_engine(tools=[count]).session("a").chat("Go")
     assert [source.content for source in reply.sources] == ["1", "2"]
+    assert "ctx" not in json.dumps(scripted_llm.prompts[0].tools[0].metadata.to_openai_tool())
 
 
 @pytest.mark.parametrize("way", WAYS)
