@@ -19,8 +19,8 @@ from llamamem.records.derived import (
     resolve_facts,
 )
 from llamamem.records.message import Message, count_blocks
-from llamamem.records.prompt import Pointer, PromptRecord
-from llamamem.records.session import Approval, SessionDetails
+from llamamem.records.prompt_record import Pointer, PromptRecord
+from llamamem.records.session_extras import Approval, SessionDetails
 from llamamem.records.turns import in_turn_order
 from llamamem.repository.core import Repository
 from llamamem.repository.lists import (

@@ -10,7 +10,7 @@ from llamamem.config.schema import time_zone
 from llamamem.errors import InputError
 from llamamem.recall.service import Recall
 from llamamem.records.codec import to_timestamp
-from llamamem.records.prompt import Hit, Kind
+from llamamem.records.prompt_record import Hit, Kind
 from llamamem.repository.core import Repository
 from llamamem.repository.directory import SessionDirectory, SessionInfo
 from llamamem.repository.names import check_id, check_limit, owner_of, scope_of, user_id_of

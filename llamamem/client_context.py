@@ -13,7 +13,7 @@ from llama_index.core.base.llms.types import ChatMessage, TextBlock, VideoBlock
 from llamamem.errors import InputError
 from llamamem.memory.explanation import Explanation
 from llamamem.models.alternation import alternating
-from llamamem.records.prompt import Hit
+from llamamem.records.prompt_record import Hit
 from llamamem.repository.core import Repository
 from llamamem.repository.fence import Fence, FenceMark, mark_now
 from llamamem.repository.names import decode_id, encode_id, user_id_of

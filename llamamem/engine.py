@@ -13,12 +13,12 @@ from llamamem.agent.runner import Runner
 from llamamem.catalogue import Catalogue
 from llamamem.client_context import ClientContext, build_context, load_fence
 from llamamem.dialects.intake import to_messages
+from llamamem.distill.distiller import Distiller
 from llamamem.distill.factbook import FactBook
-from llamamem.distill.service import Distiller
 from llamamem.erasure import Eraser, Receipt
 from llamamem.errors import InputError
 from llamamem.health import Monitor, Status
-from llamamem.memory.source import MemorySource
+from llamamem.memory.session_view import MemorySource
 from llamamem.models import Model
 from llamamem.privacy.audit import AuditEntry, AuditLog, check_actor
 from llamamem.privacy.forgetter import ForgetReceipt, Forgetter

@@ -16,9 +16,9 @@ from llamamem.agent.runner import Runner
 from llamamem.agent.search_tool import search_tool
 from llamamem.agent.tools import ToolLike
 from llamamem.config import Config, ConfigSource, load_config
+from llamamem.distill.distiller import Distiller
+from llamamem.distill.fact_finding import Facts, Similar
 from llamamem.distill.factbook import FactBook
-from llamamem.distill.facts import Facts, Similar
-from llamamem.distill.service import Distiller
 from llamamem.distill.summaries import Summaries
 from llamamem.distill.task import Task
 from llamamem.engine import Engine
@@ -27,14 +27,14 @@ from llamamem.errors import ConfigError
 from llamamem.health import Monitor
 from llamamem.layers import index_folder, open_layers, open_store
 from llamamem.memory.builder import PromptBuilder
-from llamamem.memory.source import MemorySource
+from llamamem.memory.session_view import MemorySource
 from llamamem.memory.window import Window
 from llamamem.models import Model
 from llamamem.models.building import build_embedding, build_model
 from llamamem.privacy.audit import check_actor
 from llamamem.privacy.forgetter import Forgetter
 from llamamem.privacy.redaction import Redact, Redactor
-from llamamem.privacy.rekeying import EncryptionReport, Progress, rekey
+from llamamem.privacy.rekeying import EncryptionReport, RekeyProgress, rekey
 from llamamem.repository.directory import SessionDirectory
 from llamamem.retention import Retention
 from llamamem.stores.base import Store
@@ -141,7 +141,7 @@ def encrypt_store(
     *,
     store: Store | None = None,
     actor: str | None = None,
-    progress: Progress = lambda done, total: None,
+    progress: RekeyProgress = lambda done, total: None,
 ) -> EncryptionReport:
     """Bring the whole store under `privacy.key`, from the clear or from `privacy.old_keys`.
 

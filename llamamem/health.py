@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from llamamem.distill.service import Distiller
+from llamamem.distill.distiller import Distiller
 from llamamem.distill.status import TaskStatus
 from llamamem.recall.backlog import IndexStatus
 from llamamem.recall.service import Recall

@@ -12,7 +12,7 @@ from llama_index.core.tools import BaseTool
 from pydantic_core import core_schema
 
 from llamamem.agent.decisions import PendingCall, pending_calls
-from llamamem.agent.opening import Asked, History, Opening, open_turn, to_question
+from llamamem.agent.opening import Asked, GivenHistory, Opening, open_turn, to_question
 from llamamem.agent.prompting import TurnPrompts
 from llamamem.agent.replies import Reply, StreamingReply
 from llamamem.agent.runner import ChatOptions, Runner
@@ -22,7 +22,7 @@ from llamamem.agent.turn import Turn
 from llamamem.errors import InputError
 from llamamem.memory.buffer import SessionMemory
 from llamamem.memory.explanation import Explanation, explain_turn
-from llamamem.memory.source import SessionView
+from llamamem.memory.session_view import SessionView
 from llamamem.records.codec import storable_json, storable_text, to_timestamp
 from llamamem.records.convert import to_history
 from llamamem.records.derived import Summary
@@ -57,7 +57,7 @@ class Session(BaseChatEngine):
     def chat(
         self,
         message: Asked,
-        chat_history: History = None,
+        chat_history: GivenHistory = None,
         turn_id: str | None = None,
         **options: Unpack[ChatOptions],
     ) -> Reply:
@@ -73,7 +73,7 @@ class Session(BaseChatEngine):
     async def achat(
         self,
         message: Asked,
-        chat_history: History = None,
+        chat_history: GivenHistory = None,
         turn_id: str | None = None,
         **options: Unpack[ChatOptions],
     ) -> Reply:
@@ -86,7 +86,7 @@ class Session(BaseChatEngine):
     def stream_chat(
         self,
         message: Asked,
-        chat_history: History = None,
+        chat_history: GivenHistory = None,
         turn_id: str | None = None,
         **options: Unpack[ChatOptions],
     ) -> StreamingReply:
@@ -97,7 +97,7 @@ class Session(BaseChatEngine):
     async def astream_chat(
         self,
         message: Asked,
-        chat_history: History = None,
+        chat_history: GivenHistory = None,
         turn_id: str | None = None,
         **options: Unpack[ChatOptions],
     ) -> StreamingReply:
@@ -216,7 +216,7 @@ class Session(BaseChatEngine):
         return core_schema.any_schema()
 
     def _open(
-        self, message: Asked, history: History, turn_id: str | None, options: ChatOptions
+        self, message: Asked, history: GivenHistory, turn_id: str | None, options: ChatOptions
     ) -> Opening:
         return open_turn(self._view, message, history, turn_id, self._runner.settings(options))
 

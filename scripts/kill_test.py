@@ -24,7 +24,7 @@ from multiprocessing.synchronize import Semaphore
 from pathlib import Path
 
 from llamamem import Engine, ErasedError, create_engine
-from llamamem.agent.calls import UNKNOWN_OUTCOME
+from llamamem.agent.call_runner import UNKNOWN_OUTCOME
 from llamamem.records.message import split_turns
 from llamamem.repository import leases
 from llamamem.testing import ScriptedLLM, call

@@ -9,12 +9,12 @@ from llama_index.core.tools import BaseTool, FunctionTool, ToolOutput
 from llama_index.core.workflow import Context
 from workflows.runtime.types.results import WaitingForEvent
 
-from llamamem.agent.calls import CallRunner
+from llamamem.agent.call_runner import CallRunner
 from llamamem.agent.runner import Runner
-from llamamem.agent.tools import Caller, Tool, Toolbox, ToolLike, failed_output
+from llamamem.agent.tools import Tool, Toolbox, ToolLike, ToolSupplies, failed_output
 from llamamem.errors import ConfigError, InputError
 from llamamem.memory.buffer import SessionMemory
-from llamamem.memory.stock_turns import Progress, not_among
+from llamamem.memory.stock_turns import CallerState, not_among
 from llamamem.records.calls import StoredCall, calls_with_results
 from llamamem.records.codec import new_id, storable_json
 from llamamem.records.convert import to_message
@@ -60,12 +60,12 @@ class BoundTool(FunctionTool):
 
     async def _run(self, llamamem_context: Context, /, **arguments: Any) -> ToolOutput:
         context, loop = llamamem_context, asyncio.get_running_loop()
-        caller = Caller(self._session, lambda: context, lambda: loop)
+        caller = ToolSupplies(self._session, lambda: context, lambda: loop)
         if context is None:  # It is called by hand, outside any turn.
             return await self._tool.run(arguments, new_id(), caller)
         memory = await context.store.get("memory", default=None)
         is_ours = isinstance(memory, SessionMemory)
-        progress = memory.turns.current() if is_ours else Progress()
+        progress = memory.turns.current() if is_ours else CallerState()
         if progress.turn is None or memory.chat_store_key != self._memory.chat_store_key:
             raise InputError("run the agent with `memory=session.memory` of the tool's own session")
         held = await context.store.get("scratchpad", default=[])
@@ -74,7 +74,11 @@ class BoundTool(FunctionTool):
         return await asyncio.shield(asyncio.wrap_future(self._runner.detach(work)))
 
     def _store_call(
-        self, progress: Progress, turn: OpenTurn, held: list[ChatMessage], arguments: dict[str, Any]
+        self,
+        progress: CallerState,
+        turn: OpenTurn,
+        held: list[ChatMessage],
+        arguments: dict[str, Any],
     ) -> StoredCall:
         """Store the steps that the agent holds, and find this call among them."""
         with progress.lock:
@@ -100,9 +104,9 @@ class BoundTool(FunctionTool):
         self,
         call: StoredCall,
         arguments: dict[str, Any],
-        progress: Progress,
+        progress: CallerState,
         turn: OpenTurn,
-        caller: Caller,
+        caller: ToolSupplies,
     ) -> ToolOutput:
         try:
             with turn.fence.around():

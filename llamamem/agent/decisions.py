@@ -16,7 +16,7 @@ from llamamem.privacy.masking import MASK
 from llamamem.records.calls import StoredCall, calls_with_results
 from llamamem.records.codec import storable_json, storable_text
 from llamamem.records.message import Message, is_reply, parsed_arguments, split_turns
-from llamamem.records.session import Approval
+from llamamem.records.session_extras import Approval
 from llamamem.repository.open_turn import OpenTurn
 from llamamem.repository.retrying import until_committed
 from llamamem.repository.session_log import SessionLog

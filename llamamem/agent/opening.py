@@ -11,7 +11,7 @@ from llamamem.agent.decisions import Decision, decided_turn
 from llamamem.agent.runner import TurnSettings
 from llamamem.errors import InputError
 from llamamem.memory.merge import store_history
-from llamamem.memory.source import SessionView
+from llamamem.memory.session_view import SessionView
 from llamamem.records.codec import encode
 from llamamem.records.convert import to_message
 from llamamem.records.message import Message
@@ -21,7 +21,7 @@ from llamamem.repository.session_log import SessionLog
 from llamamem.runtime.loops import TOOLS, LastingLoop
 
 type Asked = str | ChatMessage | Sequence[Decision]
-type History = Sequence[ChatMessage] | None
+type GivenHistory = Sequence[ChatMessage] | None
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,11 @@ class Opening:
 
 
 def open_turn(
-    view: SessionView, asked: Asked, history: History, turn_id: str | None, settings: TurnSettings
+    view: SessionView,
+    asked: Asked,
+    history: GivenHistory,
+    turn_id: str | None,
+    settings: TurnSettings,
 ) -> Opening:
     """Nothing is stored until all the arguments have been checked."""
     log = view.log

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from llamamem.agent.marks import tool
 from llamamem.recall.service import Recall
-from llamamem.records.prompt import Hit
+from llamamem.records.prompt_record import Hit
 from llamamem.records.turns import last_question_id
 
 if TYPE_CHECKING:

@@ -33,7 +33,7 @@ type ToolLike = BaseTool | Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class Caller:
+class ToolSupplies:
     """What a turn has to offer its tools."""
 
     session: object
@@ -67,7 +67,7 @@ class Tool:
             self._tool = self.shown = function_tool(given, self._supplied)
         self.name = self.shown.metadata.get_name()
 
-    async def run(self, given: dict[str, Any], call_key: str, caller: Caller) -> ToolOutput:
+    async def run(self, given: dict[str, Any], call_key: str, caller: ToolSupplies) -> ToolOutput:
         """Call it with the model's arguments. Whatever it raises is raised."""
         tool, supplied = self._tool, {"Session": caller.session, "CallId": CallId(call_key)}
         hidden = {name: supplied[kind] for name, kind in self._supplied.items()}
@@ -104,7 +104,7 @@ class Toolbox:
         """Whether this tool's result is itself the reply."""
         return name in self._by_name and self._by_name[name].shown.metadata.return_direct
 
-    async def run(self, call: StoredCall, caller: Caller) -> ToolOutput:
+    async def run(self, call: StoredCall, caller: ToolSupplies) -> ToolOutput:
         """Run a call. A failure becomes the result, for the model to act on."""
         if (tool := self.get(call.name)) is None:
             return failed_output(call, f"There is no tool named {call.name}.")

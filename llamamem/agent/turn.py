@@ -11,14 +11,14 @@ from llama_index.core.base.llms.types import ChatMessage
 from llama_index.core.schema import NodeWithScore
 from pydantic import BaseModel
 
-from llamamem.agent.calls import CallRunner
+from llamamem.agent.call_runner import CallRunner
 from llamamem.agent.context import tool_context
 from llamamem.agent.decisions import PendingCall, pending_calls, store_decisions
 from llamamem.agent.opening import Opening, check_same_question
 from llamamem.agent.output import InvalidOutput, second_chance, validated
 from llamamem.agent.prompting import TurnPrompts
 from llamamem.agent.runner import Runner
-from llamamem.agent.tools import Caller
+from llamamem.agent.tools import ToolSupplies
 from llamamem.agent.turn_lease import TurnLease
 from llamamem.errors import InputError, ModelError
 from llamamem.memory.buffer import SessionMemory
@@ -54,7 +54,7 @@ class Turn:
         self.prompts = TurnPrompts(memory, self._settings, runner.config)
         self._pool = SLOW if self._settings.retriever else memory.pool
         context = cache(partial(tool_context, emit))
-        caller = Caller(session, context, self._tool_loop)
+        caller = ToolSupplies(session, context, self._tool_loop)
         self.calls = CallRunner(self.stored, self._settings.tools, caller, self._detach, emit)
         self._decisions = opening.decisions
         self.number = next(_numbers)

@@ -18,7 +18,7 @@ from llamamem.cli import (
     facts,
     mcp,
     privacy,
-    replay,
+    replay_command,
     search,
     serve,
     show,
@@ -33,7 +33,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # They can show local variables, which hold secrets.
 )
 app.command()(with_tenant_option(chat.chat))
-app.command()(with_tenant_option(replay.replay))
+app.command()(with_tenant_option(replay_command.replay))
 app.command()(with_tenant_option(search.search))
 app.command()(with_tenant_option(show.show))
 app.command()(with_tenant_option(explain.explain))
@@ -57,6 +57,7 @@ class _Warnings(logging.Handler):
 
 
 def main() -> None:
+    """Run the command, and turn our errors into one line and exit status 1."""
     # Searching the libraries' objects for garbage, on import and at exit, takes a third of a run.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)

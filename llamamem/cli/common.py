@@ -98,6 +98,7 @@ def import_tools(name: str | None) -> list[Any]:
 
 
 def user_or_login(user: str | None) -> str:
+    """The given user id, or else the login name."""
     try:
         return getpass.getuser() if user is None else user
     except KeyError, OSError:  # A container may run under a number that has no name.
@@ -124,6 +125,7 @@ def warn(text: str) -> None:
 
 
 def one_line(text: str, width: int = 300) -> str:
+    """`text` made safe for a terminal, on one line of at most `width` characters."""
     line = plain(" ".join(text[: width * 2].split()))
     return line if len(line) <= width else f"{line[: width - 1]}…"
 
@@ -134,6 +136,7 @@ def indented(text: str) -> Padding:
 
 
 def when(time: datetime) -> str:
+    """A time to the minute."""
     return f"{time:%Y-%m-%d %H:%M}"
 
 
@@ -144,6 +147,7 @@ def table(*headers: str) -> Table:
 
 
 def print_json(data: object) -> None:
+    """Print records and dataclasses as JSON."""
     print(json.dumps(data, indent=2, default=_as_json))
 
 

@@ -10,7 +10,7 @@ from llamamem.cli.common import console, errors, one_line, plain, progress_bar
 from llamamem.cli.search import print_hits
 
 if TYPE_CHECKING:
-    from llamamem.records.prompt import Hit
+    from llamamem.records.prompt_record import Hit
     from llamamem.transcripts.replay import ReplayReport
     from llamamem.transcripts.run_report import Report
 

@@ -22,7 +22,7 @@ from llamamem.cli.common import (
 )
 
 if TYPE_CHECKING:
-    from llamamem.records.prompt import Hit
+    from llamamem.records.prompt_record import Hit
 
 
 def search(

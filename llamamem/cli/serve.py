@@ -33,7 +33,7 @@ def serve(
 ) -> None:
     """Serve the HTTP API, MCP, and a page for support staff."""
     from llamamem.config import load_config
-    from llamamem.server.tokens import TOKEN_VARIABLE, TokenTable
+    from llamamem.server.bearer_tokens import TOKEN_VARIABLE, TokenTable
 
     settings = load_config(config)
     if workers > 1 and settings.store.type == "simple":

@@ -59,6 +59,8 @@ Count = Annotated[int, BeforeValidator(_not_boolean), Field(gt=0)]
 
 
 class Section(BaseModel):
+    """A group of settings. It is frozen, and refuses unknown keys."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, hide_input_in_errors=True, validate_by_name=True
     )
@@ -88,6 +90,8 @@ class ModelConfig(Section):
 
 
 class LLMConfig(ModelConfig):
+    """The language model that writes replies."""
+
     model: str = "gpt-6-luna"
     temperature: Annotated[float, BeforeValidator(_not_boolean), Field(ge=0)] | None = None
     max_tokens: Count | None = None
@@ -97,6 +101,8 @@ class LLMConfig(ModelConfig):
 
 
 class EmbeddingConfig(ModelConfig):
+    """The model that turns text into vectors."""
+
     model: str = "Xenova/all-MiniLM-L6-v2"
     multilingual_model: str | None = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
@@ -108,6 +114,8 @@ class EmbeddingConfig(ModelConfig):
 
 
 class StoreConfig(Section):
+    """Where everything is kept, and for how long."""
+
     type: Literal["simple", "file", "redis", "postgres"] = "file"
     path: Path = Path(".llamamem")
     url: SecretStr | None = None
@@ -126,12 +134,16 @@ class StoreConfig(Section):
 
 
 class WindowConfig(Section):
+    """How much of the current session a prompt holds."""
+
     token_limit: Count = 3000
     max_turns: Count | None = None
     state_keys: tuple[str, ...] = ()
 
 
 class RecallConfig(Section):
+    """How older text is indexed, and how much of it a prompt holds."""
+
     enabled: bool = True
     token_limit: Count = 1000
     path: Path | None = None
@@ -153,6 +165,8 @@ class RecallConfig(Section):
 
 
 class SummariesConfig(Section):
+    """The summaries that are written in the background."""
+
     enabled: bool = True
     token_limit: Count = 300
     concurrency: Count = 300
@@ -161,6 +175,8 @@ class SummariesConfig(Section):
 
 
 class FactsConfig(Section):
+    """The facts that are collected in the background."""
+
     enabled: bool = True
     max_facts: Count = 5
     idle: Seconds = 60
@@ -248,6 +264,8 @@ class PrivacyConfig(Section):
 
 
 class Config(Section):
+    """All the settings of an engine."""
+
     llm: LLMConfig | None = LLMConfig()
     system_prompt: str | None = "You are a helpful assistant."
     max_tool_steps: Count = 20

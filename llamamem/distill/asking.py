@@ -8,7 +8,7 @@ from typing import Any
 
 from llama_index.core.llms import ChatMessage
 
-from llamamem.distill.replies import BadReply
+from llamamem.distill.json_replies import BadReply
 from llamamem.errors import ModelError
 from llamamem.models import Model, ModelReply
 from llamamem.models.structured import REJECTED
@@ -26,7 +26,7 @@ OUTPUT_TOKENS = 4096
 
 
 @dataclass(frozen=True)
-class Question:
+class BackgroundPrompt:
     """What a model is told to do, the text to do it on, and the JSON schema of its reply."""
 
     instructions: str
@@ -66,7 +66,7 @@ class Asker:
 
     async def ask[T](
         self,
-        question: Question,
+        question: BackgroundPrompt,
         read: Callable[[ModelReply], T],
         wanted: Callable[[], Awaitable[bool]],
     ) -> Answer[T]:
@@ -90,7 +90,7 @@ class Asker:
                 log.info("a reply was not used: %s", failure)
         return Answer(None, usage, failure)
 
-    async def _send(self, question: Question, note: str) -> ModelReply:
+    async def _send(self, question: BackgroundPrompt, note: str) -> ModelReply:
         messages = _prompt(question.instructions + note, question.material)
         try:
             return await self.model.reply(

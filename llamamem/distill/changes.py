@@ -12,10 +12,10 @@ from heapq import nlargest
 import msgspec
 from msgspec.structs import replace
 
-from llamamem.distill.asking import Asker, Question, object_schema
+from llamamem.distill.asking import Asker, BackgroundPrompt, object_schema
 from llamamem.distill.claims import ALLERGY
 from llamamem.distill.factbook import FactLog, family_of, keywords_of, own_topic
-from llamamem.distill.replies import BadReply, read_reply
+from llamamem.distill.json_replies import BadReply, read_reply
 from llamamem.distill.task import Wanted
 from llamamem.distill.transcript import quoted
 from llamamem.models import ModelReply
@@ -108,7 +108,9 @@ class ChangeFinder:
         if family_of(old.topic) == new.topic or self._log.keywords(old) & self._log.keywords(new):
             wordings = wordings[:1]
         for earlier, later in wordings:
-            question = Question(_INSTRUCTIONS, f"{quoted(earlier)}, then {quoted(later)}:", _SCHEMA)
+            question = BackgroundPrompt(
+                _INSTRUCTIONS, f"{quoted(earlier)}, then {quoted(later)}:", _SCHEMA
+            )
             answer = await self._asker.ask(question, partial(_read, old, new), self._wanted)
             self.usage, self.failure = self.usage + answer.usage, answer.failure
             if not answer.value:

@@ -7,10 +7,10 @@ from functools import partial
 import msgspec
 
 from llamamem.config.schema import SummariesConfig
-from llamamem.distill.asking import Answer, Question, object_schema
+from llamamem.distill.asking import Answer, BackgroundPrompt, object_schema
 from llamamem.distill.figures import unsupported
+from llamamem.distill.json_replies import BadReply, read_reply
 from llamamem.distill.recaps import fit, title_text
-from llamamem.distill.replies import BadReply, read_reply
 from llamamem.distill.task import PAGE, Cursor, Finish, Task, Wanted
 from llamamem.distill.transcript import Said, dated, quoted, read_messages, shorten
 from llamamem.memory.window import Window
@@ -164,10 +164,10 @@ class Summaries(Task[Summary]):
             shown.append(said._replace(text=pin_dates(text, said.time.date())))
         return shown
 
-    def _question(self, shown: Sequence[Said], rolling: str) -> Question:
+    def _question(self, shown: Sequence[Said], rolling: str) -> BackgroundPrompt:
         lines = dated((said, f"{said.speaker}: {quoted(said.text)}") for said in shown)
         earlier = f"Earlier notes: {quoted(rolling)}\n\n" if rolling else ""
-        return Question(self._instructions, f"{earlier}New messages:\n{lines}", _SCHEMA)
+        return BackgroundPrompt(self._instructions, f"{earlier}New messages:\n{lines}", _SCHEMA)
 
     def _checked(self, shown: Sequence[Said], rolling: str, reply: ModelReply) -> Notes:
         notes = read_reply(reply, Notes)

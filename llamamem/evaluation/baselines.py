@@ -7,7 +7,7 @@ import numpy as np
 from llamamem.recall.ranking.packing import Choice, pack
 from llamamem.recall.ranking.question import read_question
 from llamamem.recall.ranking.source import Source
-from llamamem.records.prompt import Recalled
+from llamamem.records.prompt_record import Recalled
 
 DENSE, NEWEST = "dense", "newest"
 

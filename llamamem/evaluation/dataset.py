@@ -13,7 +13,7 @@ from llamamem.errors import InputError
 MAX_LINE_BYTES = 256 * 2**20
 
 
-class Said(msgspec.Struct, omit_defaults=True):
+class LabelledMessage(msgspec.Struct, omit_defaults=True):
     """One message of a labelled conversation."""
 
     id: str | int
@@ -32,7 +32,7 @@ class LabelledSession(msgspec.Struct):
     """One session of a labelled conversation."""
 
     session_id: str
-    messages: list[Said]
+    messages: list[LabelledMessage]
 
 
 class Probe(msgspec.Struct):

@@ -18,10 +18,10 @@ from llamamem.errors import InputError, ModelError, RecallError
 from llamamem.evaluation.baselines import DENSE, baselines
 from llamamem.evaluation.dataset import LabelledUser, Probe
 from llamamem.evaluation.measures import answer_f1, answer_found, evidence_recall, is_shown_alone
-from llamamem.evaluation.scratch import NEW_SESSION, Progress, StoredUser, scratch
+from llamamem.evaluation.scratch import NEW_SESSION, StageProgress, StoredUser, scratch
 from llamamem.memory.explanation import Explanation
 from llamamem.records.codec import to_timestamp
-from llamamem.records.prompt import Recalled
+from llamamem.records.prompt_record import Recalled
 from llamamem.runtime.loops import HOME
 
 OURS = "llamamem"
@@ -90,7 +90,7 @@ def evaluate(
     *,
     answers: bool = False,
     unrelated: Sequence[str] = (),
-    progress: Progress = lambda *_: None,
+    progress: StageProgress = lambda *_: None,
     **objects: Any,
 ) -> list[Result]:
     """Measure each system on each set at each budget. `objects` go to `create_engine`.

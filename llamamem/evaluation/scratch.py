@@ -13,7 +13,7 @@ from llamamem.evaluation.dataset import LabelledUser
 from llamamem.factory import create_engine
 
 # What is being done, how much of it is done, and of how much.
-Progress = Callable[[str, int, int], None]
+StageProgress = Callable[[str, int, int], None]
 # Stored sessions are numbered, so this one is always new.
 NEW_SESSION = "question"
 
@@ -36,7 +36,7 @@ class Scratch(NamedTuple):
 
 @contextmanager
 def scratch(
-    sets: Mapping[str, list[LabelledUser]], config: Config, progress: Progress, **objects: Any
+    sets: Mapping[str, list[LabelledUser]], config: Config, progress: StageProgress, **objects: Any
 ) -> Iterator[Scratch]:
     """Store and index `sets`. Of `config`, nothing that says where data is kept is used."""
     named = [(name, conversation) for name in sets for conversation in sets[name]]

@@ -11,8 +11,8 @@ from pydantic import PrivateAttr, model_serializer
 
 from llamamem.memory.builder import PromptRequest
 from llamamem.memory.prompt import Prompt
-from llamamem.memory.source import SessionView, source_named
-from llamamem.memory.stock_turns import Progress, StockTurns
+from llamamem.memory.session_view import SessionView, source_named
+from llamamem.memory.stock_turns import CallerState, StockTurns
 from llamamem.records.convert import to_history, to_message
 from llamamem.records.message import Message, count_blocks, is_reply, split_turns, text_block
 from llamamem.records.tokens import count_tokens
@@ -130,11 +130,11 @@ class SessionMemory(ChatMemoryBuffer):
 
     def _read(
         self, given: str | ChatMessage | None, reserved: int
-    ) -> tuple[list[ChatMessage], Progress]:
+    ) -> tuple[list[ChatMessage], CallerState]:
         view, turns = self._parts
         tail, fence = view.log.fenced_tail(self.token_limit)
         in_agent = workflow_run_id() is not None
-        progress = (turns.current() if in_agent else turns.own()) or Progress()
+        progress = (turns.current() if in_agent else turns.own()) or CallerState()
         open_turn = progress.turn if progress.is_open or in_agent else None
         turn = open_turn.as_said(_unfinished(tail, open_turn.question)) if open_turn else ()
         query = (given.content if isinstance(given, ChatMessage) else given) or None
@@ -150,7 +150,7 @@ class SessionMemory(ChatMemoryBuffer):
             other_tokens=reserved + (count_blocks([text_block(query)]) if query else 0),
         )
         prompt = self.build_prompt(request)
-        return prompt.chat_messages(), Progress(
+        return prompt.chat_messages(), CallerState(
             turn=open_turn,
             was_asked=True,
             read_fence=fence,
@@ -159,7 +159,7 @@ class SessionMemory(ChatMemoryBuffer):
             early_steps=progress.early_steps,
         )
 
-    def _store(self, messages: list[ChatMessage]) -> Progress:
+    def _store(self, messages: list[ChatMessage]) -> CallerState:
         return self.turns.store([to_message(message) for message in messages])
 
     # A copy or a dump is a handle on the same session: it holds no message and no secret.

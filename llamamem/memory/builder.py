@@ -8,7 +8,7 @@ from datetime import datetime
 from llamamem.memory.prompt import (
     NO_SECTION,
     Prompt,
-    Section,
+    PromptSection,
     choose_summary,
     fit_section,
     fit_window,
@@ -18,7 +18,7 @@ from llamamem.recall.query import RecallQuery
 from llamamem.recall.service import Recall
 from llamamem.records.markup import STATE, SUMMARY
 from llamamem.records.message import Message, total_tokens
-from llamamem.records.prompt import Recalled
+from llamamem.records.prompt_record import Recalled
 from llamamem.repository.fence import Fence
 from llamamem.repository.names import user_id_of
 from llamamem.repository.session_log import SessionLog
@@ -51,7 +51,7 @@ class PromptRequest:
     other_tokens: int = 0
     now: datetime | None = None
     # A retriever's passages, which have a budget of their own.
-    documents: Section = NO_SECTION
+    documents: PromptSection = NO_SECTION
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class PromptBuilder:
         start = _window_start(request.tail, history, first)
         room = self.window.token_limit - other_tokens - total_tokens(sent)
 
-        summary, summary_section = None, Section()
+        summary, summary_section = None, PromptSection()
         if start > 0 and self.window.summary_tokens:
             summary = choose_summary(log.summaries(-RECENT_SUMMARIES), start)
             limit = min(self.window.summary_tokens, room)
@@ -121,9 +121,9 @@ class PromptBuilder:
             fence.note_read(hit.session_id for hit in recalled.hits if hit.owner == user_id)
         return recalled
 
-    def _state_section(self, log: SessionLog) -> Section:
+    def _state_section(self, log: SessionLog) -> PromptSection:
         if not self.state_keys:
-            return Section()
+            return PromptSection()
         state = SessionState(log).copy()
         shown = {key: state[key] for key in self.state_keys if key in state}
         body = json.dumps(shown, ensure_ascii=False) if shown else ""

@@ -9,10 +9,10 @@ from llama_index.core.schema import MetadataMode, NodeWithScore, TextNode
 from llama_index.core.tools import ToolOutput
 
 from llamamem.errors import RecallError
-from llamamem.memory.prompt import Section, fit_section
+from llamamem.memory.prompt import PromptSection, fit_section
 from llamamem.records import markup
 from llamamem.records.codec import storable_json, storable_text
-from llamamem.records.session import Document, SeenDocuments
+from llamamem.records.session_extras import Document, SeenDocuments
 from llamamem.records.tokens import count_tokens
 from llamamem.repository.lists import DOCUMENTS, Change
 from llamamem.repository.open_turn import OpenTurn
@@ -26,7 +26,7 @@ class Retrieved(NamedTuple):
     """The passages that fit their budget, and the section that holds them."""
 
     nodes: Sequence[NodeWithScore] = ()
-    section: Section = Section()
+    section: PromptSection = PromptSection()
 
 
 def retrieve(retriever: BaseRetriever, question: str, limit: int) -> Retrieved:

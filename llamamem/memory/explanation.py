@@ -14,7 +14,7 @@ from llamamem.memory.prompt import Prompt
 from llamamem.privacy.masking import without_secrets
 from llamamem.records.derived import Summary
 from llamamem.records.message import Message, split_turns, total_tokens
-from llamamem.records.prompt import Hit, Kind, Pointer, PromptRecord, Recalled
+from llamamem.records.prompt_record import Hit, Kind, Pointer, PromptRecord, Recalled
 from llamamem.repository.lists import FACT_EDITS, FACTS, MESSAGES, PROMPTS, SUMMARIES
 from llamamem.repository.names import owner_of, scope_of
 from llamamem.repository.session_log import SessionLog

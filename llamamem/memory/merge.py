@@ -17,7 +17,7 @@ from llamamem.repository.session_log import SessionLog
 # A question or a reply, with the tool steps that follow it.
 Unit = list[Message]
 # The question, and the reply if this is one: "OK." to one question is not "OK." to another.
-Key = tuple[str, str | None]
+UnitKey = tuple[str, str | None]
 
 
 def store_history(
@@ -122,7 +122,7 @@ def _is_same_reply(first: Unit, second: Unit) -> bool:
     return not (_is_question(first) or _is_question(second)) and _text(first) == _text(second)
 
 
-def _changes(known: list[Key], said: list[Key]) -> list[tuple[str, int, int, int, int]]:
+def _changes(known: list[UnitKey], said: list[UnitKey]) -> list[tuple[str, int, int, int, int]]:
     """difflib's opcodes. The two usual cases come first, since it is slow on repeated turns."""
     count, size = len(said), len(known)
     if said and known[-count:] == said:
@@ -148,8 +148,8 @@ def _text(unit: Unit) -> str:
     return without_marks(defuse(unit[0].text)).removesuffix(CUT_NOTE).strip() or EMPTY_QUESTION
 
 
-def _keys(units: Sequence[Unit], texts: Sequence[str]) -> list[Key]:
-    keys: list[Key] = []
+def _keys(units: Sequence[Unit], texts: Sequence[str]) -> list[UnitKey]:
+    keys: list[UnitKey] = []
     question = ""
     for unit, text in zip(units, texts, strict=True):
         if _is_question(unit):

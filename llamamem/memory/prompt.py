@@ -17,7 +17,7 @@ from llamamem.records.convert import to_chat_message
 from llamamem.records.derived import Summary
 from llamamem.records.markup import defuse, section
 from llamamem.records.message import Message, split_turns, total_tokens
-from llamamem.records.prompt import Recalled
+from llamamem.records.prompt_record import Recalled
 from llamamem.records.tokens import count_tokens
 
 SECTION_END = "\n\n"
@@ -25,14 +25,14 @@ SMALLEST_SECTION_TOKENS = 8
 SMALLEST_TURN_TOKENS = 40
 
 
-class Section(NamedTuple):
+class PromptSection(NamedTuple):
     """Tagged text that the prompt adds, with its size."""
 
     text: str = ""
     tokens: int = 0
 
 
-NO_SECTION = Section()
+NO_SECTION = PromptSection()
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,12 @@ class Prompt:
     # The window as it is sent: repaired, and shortened where it had to be.
     messages: list[Message]
     summary: Summary | None
-    summary_section: Section
-    state_section: Section
+    summary_section: PromptSection
+    state_section: PromptSection
     recalled: Recalled
     # Where the question is in `messages`, or their end if the runner will add it itself.
     question_index: int
-    documents: Section = NO_SECTION
+    documents: PromptSection = NO_SECTION
 
     def chat_messages(self) -> list[ChatMessage]:
         """The summary leads. State and recalled text change often, so they ride at the end."""
@@ -124,12 +124,13 @@ def choose_summary(summaries: Sequence[Summary], window_start: int) -> Summary |
     return next((s for s in written if s.stop >= window_start), written[-1] if written else None)
 
 
-def fit_section(tag: str, body: str, limit: int) -> Section:
+def fit_section(tag: str, body: str, limit: int) -> PromptSection:
+    """`body` in its tags, shortened to `limit` tokens. Empty if there is too little room."""
     room = limit - _frame_tokens(tag)
     if not body or room < SMALLEST_SECTION_TOKENS:
-        return Section()
+        return PromptSection()
     text = section(tag, shorten_text(defuse(body), room)) + SECTION_END
-    return Section(text, count_tokens(text))
+    return PromptSection(text, count_tokens(text))
 
 
 @lru_cache

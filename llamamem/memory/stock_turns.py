@@ -18,7 +18,7 @@ from llamamem.errors import ErasedError
 from llamamem.memory.merge import store_history
 from llamamem.records.codec import new_id
 from llamamem.records.message import Message, is_reply, new_message, text_block, with_blocks
-from llamamem.records.prompt import Recalled
+from llamamem.records.prompt_record import Recalled
 from llamamem.repository.fence import Fence, FenceMark
 from llamamem.repository.open_turn import OpenTurn, Superseded
 from llamamem.repository.session_log import SessionLog
@@ -29,11 +29,11 @@ from llamamem.stores.contract import Version
 # How many sessions one context follows, and how many ended runs one memory keeps.
 REMEMBERED = 64
 
-_in_context: ContextVar[tuple[tuple[object, Progress], ...]] = ContextVar("llamamem", default=())
+_in_context: ContextVar[tuple[tuple[object, CallerState], ...]] = ContextVar("llamamem", default=())
 
 
 @dataclass(kw_only=True)
-class Progress:
+class CallerState:
     """Where one caller stands."""
 
     turn: OpenTurn | None = None
@@ -61,22 +61,22 @@ class StockTurns:
 
     def __init__(self, log: SessionLog) -> None:
         self._log, self._key = log, (id(log.repository), *log.key)
-        self._runs: dict[str, Progress] = {}
+        self._runs: dict[str, CallerState] = {}
         # For a caller that has moved: to a thread with no context, or to a resumed run.
-        self.latest = Progress()
+        self.latest = CallerState()
 
-    def own(self) -> Progress | None:
+    def own(self) -> CallerState | None:
         """The progress of the calling run or context."""
         if run_id := workflow_run_id():
             return self._runs.get(run_id)
         return next((progress for key, progress in _in_context.get() if key == self._key), None)
 
-    def current(self) -> Progress:
+    def current(self) -> CallerState:
         """The caller's own progress, or else that which it is most likely carrying on."""
         is_carried_on = self.latest.is_open or not workflow_run_id()
-        return self.own() or (self.latest if is_carried_on else Progress())
+        return self.own() or (self.latest if is_carried_on else CallerState())
 
-    def follow(self, progress: Progress) -> None:
+    def follow(self, progress: CallerState) -> None:
         """Make `progress` the caller's. Call it in the caller's own context."""
         self.latest = progress
         if run_id := workflow_run_id():
@@ -90,11 +90,11 @@ class StockTurns:
             others = [entry for entry in _in_context.get() if entry[0] != self._key]
             _in_context.set(((self._key, progress), *others[:REMEMBERED]))
 
-    def store(self, new: Sequence[Message]) -> Progress:
+    def store(self, new: Sequence[Message]) -> CallerState:
         """Store what the caller has put, and return its progress."""
         is_question = len(new) == 1 and new[0].role == "user"
         progress = (
-            (self.own() or Progress()) if is_question and workflow_run_id() else self.current()
+            (self.own() or CallerState()) if is_question and workflow_run_id() else self.current()
         )
         try:
             if is_question:
@@ -103,7 +103,7 @@ class StockTurns:
                 self._continue(progress, progress.turn, new)
                 return progress
             self._log.append(new, progress.read_fence)
-            return Progress()
+            return CallerState()
         except ErasedError:
             if not workflow_run_id():  # The caller has been told, and may start afresh.
                 progress.turn = progress.read_fence = None
@@ -144,9 +144,9 @@ class StockTurns:
         stored = stored or [replace(new_message("user", []), id=dumped["question_id"])]
         # No list has this version, so that save also reads the turn again first.
         turn = OpenTurn(log, Tail(Version(-1, 0)), fence, stored[0], stored)
-        self.latest = Progress(turn=turn, was_asked=True, early_steps=early)
+        self.latest = CallerState(turn=turn, was_asked=True, early_steps=early)
 
-    def _open(self, question: Message, before: Progress) -> Progress:
+    def _open(self, question: Message, before: CallerState) -> CallerState:
         tail, fence = self._log.fenced_tail()
         earlier = before.read_fence
         # Some engines read first, and store the question only once they have its reply.
@@ -160,9 +160,9 @@ class StockTurns:
         stored = tail.history[-1:] if is_retry else ()
         turn = OpenTurn(self._log, Tail(tail.version), fence, question, stored)
         turn.save([])
-        return Progress(turn=turn, read_fence=earlier)
+        return CallerState(turn=turn, read_fence=earlier)
 
-    def _continue(self, progress: Progress, turn: OpenTurn, new: Sequence[Message]) -> None:
+    def _continue(self, progress: CallerState, turn: OpenTurn, new: Sequence[Message]) -> None:
         if progress.read_fence and not progress.was_asked:
             progress.read_fence.check()
         early = progress.early_steps

@@ -14,6 +14,8 @@ STEP_SHARE = 0.45
 
 @dataclass(frozen=True)
 class Window:
+    """The limits on how much of a session is sent as it was said."""
+
     token_limit: int
     max_turns: int | None = None
     # The part of `token_limit` that is kept for the summary, once turns have left.

@@ -9,10 +9,9 @@ from msgspec.structs import replace
 from llamamem.privacy.selection import ForgetRequest, Selection, all_text, values_in
 from llamamem.records.derived import Fact, FactBatch, recap_of
 from llamamem.records.message import Message, call_block, split_turns, text_block, with_blocks
-from llamamem.records.prompt import Hit, Kind
+from llamamem.records.prompt_record import Hit, Kind
 from llamamem.records.turns import in_turn_order
 from llamamem.repository.core import THE_JOURNAL, Repository
-from llamamem.repository.derived import Removal, derived_changes
 from llamamem.repository.lists import (
     DETAILS,
     FACT_EDITS,
@@ -26,6 +25,7 @@ from llamamem.repository.lists import (
     replacement,
     shared_start,
 )
+from llamamem.repository.survivors import Removal, derived_changes
 from llamamem.repository.tail import place
 
 REQUEST_NOTE = "[A request to forget something. Its words were not kept.]"

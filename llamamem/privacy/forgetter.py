@@ -13,7 +13,7 @@ from llamamem.recall.ranking.matching import CALIBRATIONS
 from llamamem.recall.service import Recall
 from llamamem.records.codec import storable_text
 from llamamem.records.message import Message
-from llamamem.records.prompt import Hit
+from llamamem.records.prompt_record import Hit
 from llamamem.repository.core import Repository
 from llamamem.repository.fence import current_fence
 from llamamem.repository.retrying import until_committed

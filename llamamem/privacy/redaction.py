@@ -14,7 +14,7 @@ from llamamem.privacy.masking import KINDS, Finder, masked
 from llamamem.records.codec import storable_text
 from llamamem.records.derived import Fact, FactBatch, FactEdit, Summary
 from llamamem.records.message import Block, Message, attached_text, with_blocks
-from llamamem.records.session import Document, SeenDocuments, SessionDetails
+from llamamem.records.session_extras import Document, SeenDocuments, SessionDetails
 
 type Redact = Callable[[str], str]
 

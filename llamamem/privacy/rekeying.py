@@ -26,7 +26,7 @@ from llamamem.stores.contract import JOURNAL_NAME, Head, Lists, Read, Write
 
 RECORDS_PER_COMMIT, LISTS_PER_COMMIT = 5000, 200
 
-type Progress = Callable[[int, int], None]
+type RekeyProgress = Callable[[int, int], None]
 
 
 @dataclass
@@ -40,7 +40,7 @@ class EncryptionReport:
 
 
 def rekey(
-    store: Lists, keys: Sequence[str], actor: str | None, progress: Progress
+    store: Lists, keys: Sequence[str], actor: str | None, progress: RekeyProgress
 ) -> EncryptionReport:
     """Bring every record under the first of `keys`. The others must cover what it is under now."""
     lists = EncryptedLists(store, keys, may_be_unfinished=True)
@@ -93,7 +93,7 @@ def _visit(
     owners: Sequence[str],
     rewrite: Callable[[str], int],
     report: EncryptionReport,
-    progress: Progress,
+    progress: RekeyProgress,
 ) -> None:
     for done, owner in enumerate(owners, 1):
         records = until_committed(partial(rewrite, owner))

@@ -24,7 +24,7 @@ SMALL_BACKLOG = 64
 POLL_SECONDS = 0.02
 
 # Picks the text keys of the pending passages that a caller wants, most urgent first.
-type Wanted = Callable[[History], Iterable[int]]
+type WantedTexts = Callable[[History], Iterable[int]]
 
 
 def newest_first(history: History) -> Iterable[int]:
@@ -57,7 +57,7 @@ class Indexer:
         self,
         history: History,
         embedder: Embedder,
-        wanted: Wanted = newest_first,
+        wanted: WantedTexts = newest_first,
         *,
         seconds: float = math.inf,
         on_stored: Callable[[int], None] = lambda count: None,
@@ -88,7 +88,7 @@ class Indexer:
                 with history.lock:
                     history.refresh()
 
-    def _embed_batch(self, history: History, embedder: Embedder, wanted: Wanted) -> int:
+    def _embed_batch(self, history: History, embedder: Embedder, wanted: WantedTexts) -> int:
         model = embedder.fingerprint()
         with history.embedding, span("index") as counts:
             with history.lock:

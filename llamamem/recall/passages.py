@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from llamamem.privacy.masking import without_secrets
 from llamamem.records.derived import Fact, Summary
 from llamamem.records.message import MESSAGE_TOKENS, Message
-from llamamem.records.prompt import Hit, Kind
+from llamamem.records.prompt_record import Hit, Kind
 
 PASSAGE_TOKENS = 120
 # A huge message gets longer passages instead of more, which bounds the cost of embedding it.

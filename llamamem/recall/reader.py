@@ -12,8 +12,8 @@ from llamamem.errors import RecallError, StoreError
 from llamamem.privacy.masking import without_secrets
 from llamamem.recall.embedding import Embedder, TimedCalls, Vectors
 from llamamem.recall.history import History
-from llamamem.recall.index.interface import Found, Index, IndexQuery, Scored
-from llamamem.recall.indexer import SMALL_BACKLOG, Indexer, Wanted
+from llamamem.recall.index.interface import Index, IndexMatches, IndexQuery, Scored
+from llamamem.recall.indexer import SMALL_BACKLOG, Indexer, WantedTexts
 from llamamem.recall.keywords import query_vector
 from llamamem.recall.ranking.source import Source
 from llamamem.recall.table import Mask, Scores
@@ -35,7 +35,7 @@ class Reading:
     """
 
     def __init__(
-        self, reader: Reader, histories: Sequence[History], wanted: Wanted, depth: int
+        self, reader: ReadingTools, histories: Sequence[History], wanted: WantedTexts, depth: int
     ) -> None:
         """`wanted` picks the passages whose vectors are worth a brief wait."""
         self._reader, self.histories, self._wanted, self._depth = reader, histories, wanted, depth
@@ -89,7 +89,9 @@ class Reading:
         return embedder
 
     def _embed_on_demand(self, embedder: Embedder | None) -> Embed:
-        return cache(lambda text: embedder and self._attempt(partial(embedder.query, text)))
+        return cache(
+            lambda text: self._attempt(partial(embedder.query, text)) if embedder else None
+        )
 
     def _embed_ahead(self, embedder: Embedder, rehearse: Look[object]) -> Embed:
         texts: dict[str, None] = {}
@@ -153,7 +155,7 @@ class Reading:
         return _by_row(dense, first_rows, mask), _by_row(found.keywords, first_rows, mask)
 
 
-class Reader:
+class ReadingTools:
     """What all readings share."""
 
     def __init__(self, indexer: Indexer, index: Index, config: RecallConfig) -> None:
@@ -177,7 +179,7 @@ def _row_filter(first_rows: np.ndarray, mask: Mask) -> tuple[list[int] | None, l
     return None, hidden.tolist()
 
 
-def _estimated_cosines(history: History, found: Found) -> Scored:
+def _estimated_cosines(history: History, found: IndexMatches) -> Scored:
     """For keyword matches that have no vector yet, or embedded text would always outrank them.
 
     Each is placed between the lowest and the highest cosine found, by how well its words match.

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from llamamem.errors import RecallError
 from llamamem.privacy.masking import without_secrets
-from llamamem.recall.ranking.search import Rerank
-from llamamem.records.prompt import Hit
+from llamamem.recall.ranking.search_hits import Rerank
+from llamamem.records.prompt_record import Hit
 
 if TYPE_CHECKING:
     from llama_index.core.postprocessor.types import BaseNodePostprocessor

@@ -16,13 +16,13 @@ from llamamem.recall.index.interface import Index
 from llamamem.recall.indexer import Indexer, newest_first
 from llamamem.recall.passages import Passage
 from llamamem.recall.query import RecallQuery
-from llamamem.recall.ranking.search import find
+from llamamem.recall.ranking.search_hits import find
 from llamamem.recall.ranking.select import select
 from llamamem.recall.ranking.source import SEARCH_DEPTH, Source
-from llamamem.recall.reader import Reader, Reading
+from llamamem.recall.reader import Reading, ReadingTools
 from llamamem.recall.rerank import reranker
 from llamamem.recall.table import KINDS, SearchFilter
-from llamamem.records.prompt import Hit, Kind, Recalled
+from llamamem.records.prompt_record import Hit, Kind, Recalled
 from llamamem.repository.core import Repository, Written
 from llamamem.repository.fence import Fence, current_fence
 from llamamem.repository.leases import Leases
@@ -65,7 +65,7 @@ class Recall:
         self._histories = Histories(repository, self._kinds)
         self._index = _index_for(config, folder, repository, self._histories)
         indexer = Indexer(repository, leases, config.embedding, embed_model)
-        self._reader = Reader(indexer, self._index, config)
+        self._reader = ReadingTools(indexer, self._index, config)
         self._backlog = Backlog(repository, self._histories, indexer, self._index)
         self._rerank = reranker(postprocessors)
         # Why the last search fell short, if it did.

@@ -23,7 +23,7 @@ from llamamem.recall.cues import (
 from llamamem.recall.languages import ENGLISH, language_of, plain_words
 from llamamem.recall.outdated import Revisions
 from llamamem.recall.passages import PASSAGE_TOKENS, Passage
-from llamamem.records.prompt import Kind
+from llamamem.records.prompt_record import Kind
 
 Mask = NDArray[np.bool_]
 Rows = NDArray[np.intp]
@@ -88,7 +88,7 @@ class SearchFilter:
 
 
 @dataclass(slots=True)
-class Conversation:
+class Sitting:
     """The messages of one session that follow each other without a long pause."""
 
     session: int
@@ -102,7 +102,7 @@ class Conversation:
 class _SessionEnd:
     """What is remembered of a session so far, to describe its next rows."""
 
-    conversations: list[Conversation] = field(default_factory=list)
+    conversations: list[Sitting] = field(default_factory=list)
     last_message: int = NO_ROW
     # The first row of each of the user's messages.
     requests: list[int] = field(default_factory=list)
@@ -118,7 +118,7 @@ class PassageTable:
     def __init__(self, passages: Iterable[Passage] = ()) -> None:
         self.passages: list[Passage] = []
         self.sessions: dict[str | None, int] = {}
-        self.conversations: list[Conversation] = []
+        self.conversations: list[Sitting] = []
         self.facts: dict[Passage, int] = {}
         self._recaps: dict[Passage, int] = {}
         # From a bare answer's row to its question's, and back.
@@ -272,7 +272,7 @@ class PassageTable:
         if not self.passages[row].role:  # A summary or fact joins the conversation that it is from.
             return next((it.first_row for it in reversed(earlier) if it.start <= time), row)
         if not earlier or time > earlier[-1].end + PAUSE_SECONDS:
-            earlier.append(Conversation(session, row, time, time))
+            earlier.append(Sitting(session, row, time, time))
             self.conversations.append(earlier[-1])
         last = earlier[-1]
         last.start, last.end = min(last.start, time), max(last.end, time)

@@ -19,16 +19,19 @@ _decoder: Callable[[Any], msgspec.json.Decoder[Any]] = cache(msgspec.json.Decode
 
 
 def new_id() -> str:
+    """A random id of 12 characters that is safe in URLs."""
     return secrets.token_urlsafe(9)
 
 
 def encode(record: object) -> bytes:
+    """A record as JSON. One that is over the size limit is an `InputError`."""
     data = _encoder.encode(record)
     check_size(len(data))
     return data
 
 
 def decode[R](items: Iterable[bytes], kind: type[R]) -> list[R]:
+    """The records that `encode` was given. A damaged one is a `StoreError`."""
     try:
         return list(map(_decoder(kind).decode, items))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -36,6 +39,7 @@ def decode[R](items: Iterable[bytes], kind: type[R]) -> list[R]:
 
 
 def check_size(size: int) -> None:
+    """Refuse a size that is over the limit for one record."""
     if size > MAX_RECORD_BYTES:
         raise InputError(f"a message or value of {size:,} bytes is over {MAX_RECORD_BYTES:,}")
 

@@ -48,8 +48,6 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, gc=
     has_lost_steps: bool = False
     # On a tool step: the numbers of its calls that need approval.
     waiting: tuple[int, ...] = ()
-    # On a user message: `forget` removed tool steps of its turn, so a retry might repeat them.
-    has_lost_steps: bool = False
     # On a tool step: the numbers of its calls whose arguments were not stored as they were given.
     masked: tuple[int, ...] = ()
     # On a tool's result, if the tool did not simply return it.
@@ -81,14 +79,17 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True, gc=
 
     @property
     def tool_calls(self) -> list[Block]:
+        """Its blocks that call tools."""
         return [block for block in self.blocks if block["block_type"] == "tool_call"]
 
     @property
     def tool_call_id(self) -> str | None:
+        """On a tool's result: the provider's id of the call that it answers."""
         return self.additional_kwargs.get("tool_call_id")
 
     @property
     def end_offset(self) -> int:
+        """The tokens in its session up to and including it."""
         return self.offset + self.tokens
 
 
@@ -106,6 +107,7 @@ def attached_text(block: Block) -> str:
 def new_message(
     role: Role, blocks: list[Block], timestamp: datetime | None = None, **fields: Any
 ) -> Message:
+    """A message with a new id, and its tokens counted. `fields` are further fields of it."""
     return Message(
         role=role,
         blocks=blocks,
@@ -118,14 +120,17 @@ def new_message(
 
 
 def with_blocks(message: Message, blocks: list[Block]) -> Message:
+    """A copy of `message` with other content, and its tokens counted again."""
     return msgspec.structs.replace(message, blocks=blocks, tokens=count_blocks(blocks))
 
 
 def text_block(text: str) -> Block:
+    """A block of text, in LlamaIndex's form."""
     return {"block_type": "text", "text": text}
 
 
 def call_block(call_id: str | None, name: str, arguments: dict[str, Any] | str) -> Block:
+    """A block that calls a tool, in LlamaIndex's form."""
     return {
         "block_type": "tool_call",
         "tool_call_id": call_id,
@@ -135,6 +140,7 @@ def call_block(call_id: str | None, name: str, arguments: dict[str, Any] | str) 
 
 
 def arguments_text(call: Block) -> str:
+    """A call's arguments as JSON, or as the model wrote them if that was text."""
     arguments = call.get("tool_kwargs", {})
     return arguments if isinstance(arguments, str) else json.dumps(arguments)
 
@@ -151,6 +157,7 @@ def parsed_arguments(call: Block) -> dict[str, Any] | None:
 
 
 def count_blocks(blocks: Sequence[Block]) -> int:
+    """The tokens that a message of these blocks takes in a prompt."""
     return MESSAGE_TOKENS + sum(map(_count_block, blocks))
 
 
@@ -183,6 +190,7 @@ def split_turns(messages: Sequence[Message]) -> list[list[Message]]:
 
 
 def total_tokens(messages: Sequence[Message]) -> int:
+    """The tokens that the messages take in a prompt."""
     return sum([message.tokens for message in messages])
 
 

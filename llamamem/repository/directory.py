@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from llamamem.errors import InputError
-from llamamem.records.session import SessionDetails
+from llamamem.records.session_extras import SessionDetails
 from llamamem.repository.core import Repository, last_activity
 from llamamem.repository.lists import DETAILS, MESSAGES, STATE, Change
 from llamamem.repository.retrying import until_committed

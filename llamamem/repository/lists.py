@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from llamamem.records.codec import decode, encode
 from llamamem.records.derived import FactBatch, FactEdit, Summary
 from llamamem.records.message import Message
-from llamamem.records.prompt import PromptRecord
-from llamamem.records.session import Approval, SeenDocuments, SessionDetails
+from llamamem.records.prompt_record import PromptRecord
+from llamamem.records.session_extras import Approval, SeenDocuments, SessionDetails
 from llamamem.repository.names import decode_id, encode_id
 from llamamem.stores.contract import JOURNAL_NAME, Version
 

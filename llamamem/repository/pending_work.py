@@ -31,7 +31,7 @@ CACHED_OWNERS = 50_000
 FIRST_COMMIT_SECONDS = 300.0
 
 
-class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
+class WorkProgress(msgspec.Struct, frozen=True, omit_defaults=True):
     """How far one user's background work has come."""
 
     # The user is in the `pending` set.
@@ -49,7 +49,7 @@ class Origin(msgspec.Struct, frozen=True):
     is_tracked: bool
 
 
-THE_PROGRESS = ListKind("progress", Progress, is_journalled=False).of()
+THE_PROGRESS = ListKind("progress", WorkProgress, is_journalled=False).of()
 THE_ORIGIN = ListKind("origin", Origin).of()
 THE_STORE = f"{BOOKKEEPING}store"
 
@@ -60,7 +60,7 @@ class Visit:
 
     owner: str
     entries: dict[OwnerSet, Stored[Member]]
-    progress: Stored[Progress]
+    progress: Stored[WorkProgress]
     journal: Version
     # The sessions that may have work, and when each was last written to.
     sessions: dict[str, float]
@@ -162,7 +162,7 @@ class PendingWork:
             return not added
         if visit.entries[self.pending].records or not found or found[0].is_pending:
             skipped = [each for kind, each in self._skipped.items() if kind not in kinds]
-            lowered = Change(THE_PROGRESS, [Progress(False, visit.journal)], 0, flag)
+            lowered = Change(THE_PROGRESS, [WorkProgress(False, visit.journal)], 0, flag)
             try:
                 with self._adding(owner, skipped):
                     self._repository.commit(
@@ -200,12 +200,12 @@ class PendingWork:
         if epoch := self._flags.get(owner):
             return Change(THE_PROGRESS, expect=epoch)
         (epoch, _), found = self._repository.read(owner, THE_PROGRESS)
-        progress = found[0] if found else Progress()
+        progress = found[0] if found else WorkProgress()
         if progress.is_pending and self.pending.entry(owner).records:
             return Change(THE_PROGRESS, expect=epoch)
         if fence and fence.mark.epoch and not found:
             fence.check()  # An erased id must not come back in the set.
-        return Change(THE_PROGRESS, [Progress(True, progress.done)], 0, epoch)
+        return Change(THE_PROGRESS, [WorkProgress(True, progress.done)], 0, epoch)
 
     def _sets(self, kinds: Collection[ListKind[Any]]) -> list[OwnerSet]:
         return [self.pending, *(self._skipped[kind] for kind in kinds)]

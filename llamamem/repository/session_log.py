@@ -9,9 +9,8 @@ from llamamem.errors import InputError
 from llamamem.records.calls import StoredCall, unanswered_marked_calls
 from llamamem.records.derived import Summary, recap_of
 from llamamem.records.message import Message
-from llamamem.records.session import Approval
+from llamamem.records.session_extras import Approval
 from llamamem.repository.core import THE_JOURNAL, Repository, Written
-from llamamem.repository.derived import Removal, derived_changes
 from llamamem.repository.fence import Fence, mark_now
 from llamamem.repository.lists import (
     APPROVALS,
@@ -26,6 +25,7 @@ from llamamem.repository.lists import (
 from llamamem.repository.names import check_id
 from llamamem.repository.outline import Outline
 from llamamem.repository.retrying import until_committed
+from llamamem.repository.survivors import Removal, derived_changes
 from llamamem.repository.tail import Tail, first_needed, place, with_whole_turns
 from llamamem.runtime.cache import Cache
 from llamamem.stores.contract import Conflict

@@ -1,4 +1,4 @@
-"""A few things, lent to many threads in order of arrival."""
+"""A first-come, first-served pool of reusable objects."""
 
 import threading
 import time
@@ -22,6 +22,7 @@ class FairPool[T]:
 
     @property
     def has_idle(self) -> bool:
+        """Whether an object can be had without waiting."""
         return bool(self._idle)
 
     @contextmanager
@@ -39,6 +40,7 @@ class FairPool[T]:
         return max(started, self._last_success) + self._timeout - time.monotonic()
 
     def take(self, started: float) -> T:
+        """Wait in line for an object. The time-out counts from the monotonic time `started`."""
         with self._lock:
             if self._idle:
                 return self._idle.pop()
@@ -54,6 +56,7 @@ class FairPool[T]:
             raise
 
     def give(self, thing: T) -> None:
+        """Return an object, to whoever has waited longest."""
         with self._lock:
             if self._waiting:
                 self._waiting.popleft().put(thing)

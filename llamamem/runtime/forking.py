@@ -6,7 +6,10 @@ from typing import Protocol
 
 
 class ForkAware(Protocol):
-    def after_fork(self) -> None: ...
+    """Something that holds locks, threads or connections."""
+
+    def after_fork(self) -> None:
+        """Drop whatever the child cannot share with its parent."""
 
 
 # By id, since pydantic models are not hashable.

@@ -29,6 +29,7 @@ class MemoryEvent(BaseEvent):
 
     @classmethod
     def class_name(cls) -> str:
+        """The name that LlamaIndex's dumps give it."""
         return "MemoryEvent"
 
 

@@ -9,7 +9,7 @@ from fastapi import Depends, HTTPException, Path, Query, Request
 from llamamem.engine import Engine
 from llamamem.errors import InputError
 from llamamem.repository.names import decode_id
-from llamamem.server.tokens import Grant
+from llamamem.server.bearer_tokens import Grant
 
 # URL libraries drop or resolve these ids as path segments, so each is written after "=".
 _MARKED_IDS = {"=": "", "=.": ".", "=..": ".."}
@@ -57,10 +57,10 @@ async def _caller(
     return Caller.of(request, tenant)
 
 
-Reader = Annotated[Caller, Depends(_caller)]
+ReadingCaller = Annotated[Caller, Depends(_caller)]
 
 
-async def _writer(caller: Reader) -> Caller:
+async def _writer(caller: ReadingCaller) -> Caller:
     caller.check_may_write()
     return caller
 

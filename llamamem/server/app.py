@@ -21,10 +21,10 @@ from llamamem.engine import Engine
 from llamamem.errors import ConfigError, LlamaMemError
 from llamamem.server import chat_routes, memory_routes, privacy_routes
 from llamamem.server.access import Caller
+from llamamem.server.bearer_tokens import TOKEN_VARIABLE, TokenTable
 from llamamem.server.gate import PAGE_FILES, AsciiJSONResponse, Gate, problem
 from llamamem.server.mcp_tools import MemoryHolder, create_mcp_server
 from llamamem.server.problems import answer_error, error_responses
-from llamamem.server.tokens import TOKEN_VARIABLE, TokenTable
 from llamamem.server.user_listing import UserListing
 
 PAGE_FOLDER = Path(__file__).with_name("page")

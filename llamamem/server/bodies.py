@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from llamamem.records.prompt import Kind
+from llamamem.records.prompt_record import Kind
 
 MAX_PAGE = 1000
 

@@ -17,7 +17,7 @@ from llamamem.errors import InputError, LlamaMemError
 from llamamem.records.codec import storable_text
 from llamamem.records.convert import to_chat_message
 from llamamem.server import bodies, views
-from llamamem.server.access import Reader, SessionId, UserId, Writer
+from llamamem.server.access import ReadingCaller, SessionId, UserId, Writer
 from llamamem.server.memory_routes import SESSION
 from llamamem.server.problems import describe_error, error_responses
 from llamamem.session import Session
@@ -98,7 +98,7 @@ async def reply(call: Annotated[ChatCall, Depends(_chat_call)]) -> object:
 
 
 @router.get(f"{SESSION}/pending", response_model=list[views.PendingView])
-async def pending(caller: Reader, user: UserId, session: SessionId) -> object:
+async def pending(caller: ReadingCaller, user: UserId, session: SessionId) -> object:
     """The calls that wait for approval. Send `decisions` on them to `chat` or `reply`."""
     return await caller.engine.session(user, session).apending()
 

@@ -8,7 +8,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from llamamem.server.tokens import TokenTable
+from llamamem.server.bearer_tokens import TokenTable
 
 # These hold no data, and a browser asks for them before it has the token.
 PUBLIC_PATHS = ("", "/", "/openapi.json")
@@ -44,6 +44,7 @@ class Gate:
         self._app, self._tokens, self._max_bytes = app, tokens, max_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Check the request's token and size, and add our headers to its response."""
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from llamamem.engine import Engine
 from llamamem.errors import LlamaMemError
-from llamamem.records.prompt import Hit
+from llamamem.records.prompt_record import Hit
 
 # The session that holds what `remember` stores.
 NOTES_SESSION = "mcp"

@@ -12,7 +12,7 @@ from llamamem.errors import InputError
 from llamamem.records.message import split_turns
 from llamamem.runtime.pools import SLOW
 from llamamem.server import bodies, views
-from llamamem.server.access import Reader, RecordId, SessionId, UserId, Writer
+from llamamem.server.access import ReadingCaller, RecordId, SessionId, UserId, Writer
 
 # Routes that are plain functions run on FastAPI's threads, so they may block.
 router = APIRouter()
@@ -23,7 +23,7 @@ Limit = Annotated[int, Query(ge=1, le=bodies.MAX_PAGE)]
 
 
 @router.get("/health", tags=["service"], response_model=views.HealthView)
-async def health(caller: Reader) -> object:
+async def health(caller: ReadingCaller) -> object:
     """503 if the store cannot be used. Otherwise `ok` says whether all else works too."""
     status = await caller.engine.astatus(caller.grant.user)
     if status.store.error:
@@ -32,14 +32,18 @@ async def health(caller: Reader) -> object:
 
 
 @router.get("/token", tags=["service"], response_model=views.GrantView)
-async def token(caller: Reader) -> object:
+async def token(caller: ReadingCaller) -> object:
     """The name and the limits of the caller's token."""
     return caller.grant
 
 
 @router.get("/users", tags=["users"])
 def users(
-    request: Request, caller: Reader, q: str = "", after: str | None = None, limit: Limit = 50
+    request: Request,
+    caller: ReadingCaller,
+    q: str = "",
+    after: str | None = None,
+    limit: Limit = 50,
 ) -> views.UsersView:
     """The ids that hold `q`, sorted. `after` is the last id of the previous page."""
     if caller.grant.user is not None:
@@ -62,7 +66,7 @@ def add(caller: Writer, user: UserId, session: SessionId, body: bodies.AddBody) 
 
 @router.post(f"{SESSION}/context", tags=["memory"])
 async def context(
-    caller: Reader, user: UserId, session: SessionId, body: bodies.ContextBody
+    caller: ReadingCaller, user: UserId, session: SessionId, body: bodies.ContextBody
 ) -> views.ContextView:
     """The prompt for a question, for a client that calls its own model. It stores nothing."""
     caller.check_may_recall_from(body.shared)
@@ -76,7 +80,7 @@ async def context(
 
 @router.post(f"{SESSION}/preview", tags=["memory"], response_model=views.ExplanationView)
 async def preview(
-    caller: Reader, user: UserId, session: SessionId, body: bodies.ContextBody
+    caller: ReadingCaller, user: UserId, session: SessionId, body: bodies.ContextBody
 ) -> object:
     """What the prompt for a question would hold, and where its tokens would go."""
     caller.check_may_recall_from(body.shared)
@@ -85,7 +89,7 @@ async def preview(
 
 
 @router.post(f"{USER}/search", tags=["memory"], response_model=views.SearchView)
-async def search(caller: Reader, user: UserId, body: bodies.SearchBody) -> object:
+async def search(caller: ReadingCaller, user: UserId, body: bodies.SearchBody) -> object:
     """The best matches in a user's memory."""
     return {
         "hits": await caller.engine.asearch(user_id=user, **body.model_dump(exclude_unset=True))
@@ -94,7 +98,7 @@ async def search(caller: Reader, user: UserId, body: bodies.SearchBody) -> objec
 
 @router.get(f"{USER}/sessions", tags=["sessions"])
 def sessions(
-    caller: Reader, user: UserId, limit: Limit = 50, before: str | None = None
+    caller: ReadingCaller, user: UserId, limit: Limit = 50, before: str | None = None
 ) -> list[views.SessionInfoView]:
     """The newest sessions, oldest first. `before` is the first id of the previous page."""
     engine = caller.engine
@@ -114,7 +118,11 @@ def describe(caller: Writer, user: UserId, session: SessionId, body: bodies.Deta
 
 @router.get(f"{SESSION}/messages", tags=["sessions"])
 def messages(
-    caller: Reader, user: UserId, session: SessionId, limit: Limit = 100, before: str | None = None
+    caller: ReadingCaller,
+    user: UserId,
+    session: SessionId,
+    limit: Limit = 100,
+    before: str | None = None,
 ) -> list[views.MessageView]:
     """The newest messages, oldest first. `before` is the first id of the previous page."""
     found = caller.engine.session(user, session).messages(limit, before)
@@ -126,7 +134,9 @@ def messages(
     tags=["sessions"],
     response_model=views.ExplanationView,
 )
-def explain(caller: Reader, user: UserId, session: SessionId, message_id: RecordId) -> object:
+def explain(
+    caller: ReadingCaller, user: UserId, session: SessionId, message_id: RecordId
+) -> object:
     """What the model was sent in the turn that this message belongs to."""
     conversation = caller.engine.session(user, session)
     for turn in split_turns(conversation.messages()):
@@ -139,7 +149,7 @@ def explain(caller: Reader, user: UserId, session: SessionId, message_id: Record
 
 
 @router.get(f"{USER}/facts", tags=["facts"], response_model=list[views.FactView])
-async def facts(caller: Reader, user: UserId, history: bool = False) -> object:
+async def facts(caller: ReadingCaller, user: UserId, history: bool = False) -> object:
     """Current facts, oldest first. With `history`, replaced ones too."""
     return await caller.engine.afacts(user, history)
 

@@ -5,14 +5,14 @@ from typing import Any
 from fastapi import APIRouter
 
 from llamamem.server import bodies, views
-from llamamem.server.access import Reader, SessionId, UserId, Writer
+from llamamem.server.access import ReadingCaller, SessionId, UserId, Writer
 from llamamem.server.memory_routes import SESSION, USER
 
 router = APIRouter(tags=["privacy"])
 
 
 @router.get(USER)
-def holdings(caller: Reader, user: UserId) -> views.HoldingsView:
+def holdings(caller: ReadingCaller, user: UserId) -> views.HoldingsView:
     """How much is held on a user: what an export has, and what an erasure removes."""
     sessions = caller.engine.sessions(user)
     return views.HoldingsView(
@@ -23,13 +23,13 @@ def holdings(caller: Reader, user: UserId) -> views.HoldingsView:
 
 
 @router.get(f"{USER}/export")
-def export(caller: Reader, user: UserId) -> dict[str, Any]:
+def export(caller: ReadingCaller, user: UserId) -> dict[str, Any]:
     """All that is held on a user."""
     return caller.engine.export(user, actor=caller.grant.name)
 
 
 @router.post(f"{USER}/forget", response_model=views.ForgottenView)
-async def forget(caller: Reader, user: UserId, body: bodies.ForgetBody) -> object:
+async def forget(caller: ReadingCaller, user: UserId, body: bodies.ForgetBody) -> object:
     """Remove chosen messages, or those about a subject, with all that repeats them."""
     if not body.dry_run:
         caller.check_may_write()
@@ -37,7 +37,7 @@ async def forget(caller: Reader, user: UserId, body: bodies.ForgetBody) -> objec
 
 
 @router.get(f"{USER}/audit", response_model=list[views.AuditView])
-async def audit(caller: Reader, user: UserId) -> object:
+async def audit(caller: ReadingCaller, user: UserId) -> object:
     """Who exported, removed, edited or approved something of this user's, oldest first."""
     return await caller.engine.aaudit(user)
 

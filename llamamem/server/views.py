@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from llamamem.records.convert import MEDIA_FIELDS
 from llamamem.records.message import Message, Role, arguments_text
-from llamamem.records.prompt import Kind
+from llamamem.records.prompt_record import Kind
 
 
 class ResponseBody(BaseModel):

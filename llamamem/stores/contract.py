@@ -27,6 +27,8 @@ ABSENT = Version(0, 0)
 
 
 class Head(NamedTuple):
+    """What a listing tells of one list."""
+
     version: Version
     # Unix time of the last write, by the writer's clock.
     written: float
@@ -41,6 +43,8 @@ class Read(NamedTuple):
 
 
 class Slice(NamedTuple):
+    """The items that were read, and the version of their whole list."""
+
     version: Version
     items: list[bytes]
 
@@ -61,6 +65,7 @@ class Write(NamedTuple):
     written: float | None = None
 
     def check(self, found: Version) -> None:
+        """Raise `Conflict` unless the list is as expected."""
         if self.expect not in (None, found, found.epoch):
             raise Conflict
 

@@ -12,10 +12,12 @@ def failure(location: str, reason: str) -> StoreError:
 
 
 def refusal(location: str, reason: str) -> StoreError:
+    """The error for a store that is damaged, or is not ours to use."""
     return StoreError(f"{location} {reason}. It was left untouched.")
 
 
 def format_error(location: str, version: object) -> StoreError:
+    """The error for a store whose format this release cannot read."""
     return refusal(
         location,
         f"has format version {str(version)[:20]}, and this llamamem reads up to version "

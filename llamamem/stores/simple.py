@@ -23,20 +23,25 @@ class _List:
 
 
 class SimpleStore(Store):
+    """Keeps its lists in a dict. It is also the shortest example of a store."""
+
     _lists: dict[str, dict[str, _List]] = PrivateAttr(default_factory=dict)
     _lock: threading.Lock = PrivateAttr(default_factory=threading.Lock)
 
     @property
     def location(self) -> str:
+        """Where the data is, in words fit for an error message."""
         return f"the simple store {id(self):x}"
 
     def read(self, user: str, reads: Sequence[Read]) -> list[Slice]:
+        """Read several lists as of one moment."""
         with self._lock:
             lists = self._lists.get(user, {})
             found = [(lists.get(read.name) or _List(), read) for read in reads]
             return [Slice(it.version, it.items[read.start : read.stop]) for it, read in found]
 
     def commit(self, user: str, writes: Sequence[Write]) -> list[Version]:
+        """Apply all the writes or none, and return the new versions."""
         with self._lock:
             lists = self._lists.get(user, {})
             targets = [(lists.get(write.name) or _List(), write) for write in writes]
@@ -55,11 +60,13 @@ class SimpleStore(Store):
             return [target.version for target, _ in targets]
 
     def lists(self, user: str) -> dict[str, Head]:
+        """The version and time of each of one user's lists."""
         with self._lock:
             lists = self._lists.get(user, {})
             return {name: Head(it.version, it.written) for name, it in lists.items()}
 
     def users(self) -> list[str]:
+        """Everyone who has a list."""
         with self._lock:
             return list(self._lists)
 

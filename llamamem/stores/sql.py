@@ -64,11 +64,16 @@ class _Wanted(msgspec.Struct):
 class Transaction(Protocol):
     """One query, then the writes."""
 
-    def execute(self, statement: str, values: Row, /) -> Iterable[Row]: ...
-    def executemany(self, statement: str, rows: list[Row], /) -> object: ...
+    def execute(self, statement: str, values: Row, /) -> Iterable[Row]:
+        """Run the query, and return its rows."""
+
+    def executemany(self, statement: str, rows: list[Row], /) -> object:
+        """Run a statement once for each row."""
 
 
 class Database(Protocol):
+    """What the SQL store needs of SQLite or Postgres."""
+
     sql: Statements
     location: str
 
@@ -78,7 +83,8 @@ class Database(Protocol):
     def transact[T](self, user_key: str, work: Callable[[Transaction], T]) -> T:
         """Run and commit `work`, with no other writer on this user. It may be run again."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close the connections."""
 
 
 class SqlLists(Lists):
@@ -89,9 +95,11 @@ class SqlLists(Lists):
 
     @property
     def location(self) -> str:
+        """Where the data is, in words fit for an error message."""
         return self._database().location
 
     def read(self, user: str, reads: Sequence[Read]) -> list[Slice]:
+        """Read several lists as of one moment."""
         database, user_key = self._database(), _digest(user)
         wanted = [
             _Wanted(n, user_key + _digest(name), start, END if stop is None else stop)
@@ -110,6 +118,7 @@ class SqlLists(Lists):
         return found
 
     def commit(self, user: str, writes: Sequence[Write]) -> list[Version]:
+        """Apply all the writes or none, and return the new versions."""
         database, user_key = self._database(), _digest(user)
         sql, keys = database.sql, [user_key + _digest(write.name) for write in writes]
         wanted = _as_json([_Wanted(n, key) for n, key in enumerate(keys)])
@@ -126,6 +135,7 @@ class SqlLists(Lists):
         return database.transact(user_key, work)
 
     def lists(self, user: str) -> dict[str, Head]:
+        """The version and time of each of one user's lists."""
         database, user_key = self._database(), _digest(user)
         rows = database.query(database.sql.labelled_heads, (user_key, user_key + "g"))
         return {
@@ -134,11 +144,13 @@ class SqlLists(Lists):
         }
 
     def users(self) -> list[str]:
+        """Everyone who has a list."""
         database = self._database()
         rows = database.query(database.sql.one_label_per_user, ())
         return [self._parse_label(label)[0] for (label,) in rows]
 
     def close(self) -> None:
+        """Release the connections that the store opened itself."""
         self._database().close()
 
     def _parse_label(self, label: bytes | None) -> tuple[str, str]:

@@ -93,15 +93,19 @@ class SqliteDatabase:
         self.query("SELECT 1", ())
 
     def after_fork(self) -> None:
+        """Forget the parent's queues of waiting threads."""
         self._writer = FairPool(self.connections[:1], self._timeout)
         self._readers = FairPool(self.connections[1:], self._timeout)
 
     def query(self, statement: str, values: Row) -> list[Row]:
+        """Run one statement, which sees the data as of one moment."""
         # Each commit empties the page cache of every connection but the one that made it.
         pool = self._writer if self._writer.has_idle else self._readers
         return self._run(pool, lambda db: db.execute(statement, values).fetchall())
 
     def transact[T](self, user_key: str, work: Callable[[Transaction], T]) -> T:
+        """Run and commit `work`, with no other writer on the file."""
+
         def in_transaction(connection: sqlite3.Connection) -> T:
             with connection:
                 connection.execute("BEGIN IMMEDIATE")
@@ -110,6 +114,8 @@ class SqliteDatabase:
         return self._run(self._writer, in_transaction)
 
     def empty_log(self) -> None:
+        """Move the write-ahead log into the database, and cut it to nothing."""
+
         def checkpoint(connection: sqlite3.Connection) -> None:
             [(blocked, _, _)] = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
             if blocked:
@@ -118,6 +124,7 @@ class SqliteDatabase:
         self._run(self._writer, checkpoint)
 
     def close(self) -> None:
+        """Close the connections. They open again when needed."""
         for connection in self.connections:
             connection.close()
 

@@ -82,10 +82,12 @@ def create_file(file: Path) -> None:
 
 
 def locate(file: Path) -> str:
+    """The store's name in error messages."""
     return f"the file store at {file.parent}"
 
 
 def connect(file: Path) -> sqlite3.Connection:
+    """Open the database, after making its tables or checking that they are ours."""
     log = file.with_name(f"{file.name}-wal")
     has_log = log.exists()
     if file.stat().st_size == 0:

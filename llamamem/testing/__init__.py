@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from llamamem.testing.embedding import KeywordEmbedding
+    from llamamem.testing.keyword_embedding import KeywordEmbedding
     from llamamem.testing.llm import ScriptedLLM, SentPrompt
     from llamamem.testing.script import Billed, Call, Cut, call
     from llamamem.testing.server import HttpError, ScriptedServer
@@ -27,7 +27,7 @@ _LAZY = {
     "Call": "script",
     "Cut": "script",
     "HttpError": "server",
-    "KeywordEmbedding": "embedding",
+    "KeywordEmbedding": "keyword_embedding",
     "ScriptedLLM": "llm",
     "ScriptedServer": "server",
     "SentPrompt": "llm",

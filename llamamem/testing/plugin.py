@@ -25,6 +25,7 @@ def scripted_llm() -> ScriptedLLM:
 
 @pytest.fixture
 def scripted_server() -> Iterator[ScriptedServer]:
+    """A scripted model behind an OpenAI-compatible `url`, for testing whole processes."""
     from llamamem.testing import ScriptedServer
 
     with ScriptedServer() as server:

@@ -36,20 +36,20 @@ class Cut:
     text: str
 
 
-Said = str | Call | list[Call] | Cut | BaseModel | dict[str, Any]
+ScriptedReply = str | Call | list[Call] | Cut | BaseModel | dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Billed:
     """A reply, with the token counts that the provider reports for it."""
 
-    reply: Said
+    reply: ScriptedReply
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
 
 
-Line = Said | Billed | Exception
+Line = ScriptedReply | Billed | Exception
 Scripted = Line | Callable[[Any], Line | Awaitable[Line]]
 
 

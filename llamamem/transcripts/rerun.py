@@ -21,7 +21,7 @@ from llamamem.errors import InputError, ModelError
 from llamamem.factory import create_engine
 from llamamem.records.convert import to_chat_message
 from llamamem.records.message import Message, split_turns
-from llamamem.records.prompt import Hit
+from llamamem.records.prompt_record import Hit
 from llamamem.records.tokens import count_tokens
 from llamamem.session import Session
 from llamamem.transcripts.conversations import Conversation

@@ -15,7 +15,7 @@ from llamamem.transcripts.input_files import UNREADABLE, InputFile, InputFiles, 
 from llamamem.transcripts.recorded import Export, FileContext, Found, Recorded, RecordedFact
 from llamamem.transcripts.run_report import ReadOptions, Report
 from llamamem.transcripts.shapes import labelled_text, tables
-from llamamem.transcripts.shapes.lists import JsonRecords
+from llamamem.transcripts.shapes.message_lists import JsonRecords
 from llamamem.transcripts.shapes.rows import DIALECTS
 from llamamem.transcripts.speaker_roles import SpeakerRoles
 from llamamem.transcripts.timestamps import AmbiguousDate, Clock

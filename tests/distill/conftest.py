@@ -1,6 +1,6 @@
 import pytest
 
-from llamamem.distill import asking, service
+from llamamem.distill import asking, distiller
 from llamamem.runtime import worker
 from llamamem.testing import ScriptedLLM
 from tests.distill.kit import FACTS_ONLY
@@ -9,8 +9,8 @@ from tests.distill.kit import FACTS_ONLY
 @pytest.fixture(autouse=True)
 def only_on_flush(monkeypatch):
     """Tests decide when work runs, and do not wait between tries."""
-    monkeypatch.setattr(service, "NOTICE_SECONDS", 3600)
-    monkeypatch.setattr(service, "FIRST_SWEEP_SECONDS", 3600)
+    monkeypatch.setattr(distiller, "NOTICE_SECONDS", 3600)
+    monkeypatch.setattr(distiller, "FIRST_SWEEP_SECONDS", 3600)
     monkeypatch.setattr(worker, "FIRST_RETRY_SECONDS", 0.01)
     monkeypatch.setattr(asking, "PAUSES", (0,) * len(asking.PAUSES))
 

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llamamem.distill.facts import FactsReply
+from llamamem.distill.fact_finding import FactsReply
 from llamamem.distill.figures import unsupported
 from llamamem.distill.gist import gist
-from llamamem.distill.replies import BadReply, parse
+from llamamem.distill.json_replies import BadReply, parse
 from llamamem.distill.transcript import quoted, shorten
 from llamamem.records.tokens import count_tokens
 

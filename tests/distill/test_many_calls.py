@@ -9,7 +9,7 @@ import pytest
 from llama_index.core.llms import ChatMessage, ChatResponse
 
 from llamamem import ModelError
-from llamamem.distill import service
+from llamamem.distill import distiller
 from llamamem.testing import HttpError, ScriptedLLM, ScriptedServer
 from tests.distill.kit import (
     FACTS_ONLY,
@@ -66,7 +66,7 @@ def test_four_workers_pay_for_sixty_batches_once(open_on_store):
 
 
 def test_a_hundred_summaries_are_made_at_once_with_no_thread_each(make_memory_engine, monkeypatch):
-    monkeypatch.setattr(service, "NOTICE_SECONDS", 0)
+    monkeypatch.setattr(distiller, "NOTICE_SECONDS", 0)
     gate, threads = Gate(reply=notes()), threading.active_count()
     engine = make_memory_engine({**SUMMARIES_ONLY, "summaries": {"concurrency": 100}}, llm=gate)
     for number in range(110):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamamem import ErasedError, StoreError, create_engine, retention
-from llamamem.distill import service
+from llamamem.distill import distiller
 from llamamem.repository import leases, pending_work
 from llamamem.stores.contract import Read
 from llamamem.stores.simple import SimpleStore
@@ -99,7 +99,7 @@ def test_only_users_with_pending_work_are_visited(store, start, monkeypatch):
     first.close()
     store.visited()
 
-    monkeypatch.setattr(service, "FIRST_SWEEP_SECONDS", 0)
+    monkeypatch.setattr(distiller, "FIRST_SWEEP_SECONDS", 0)
     second = start(facts={"idle": 0.01}, store={"ttl": "30d"})
     wait_for(
         lambda: second.facts("ann") and not second.repository.pending_work.pending.members()[1]

@@ -12,7 +12,7 @@ from llama_index.core.llms import ChatMessage, ChatResponse
 from msgspec.structs import replace
 
 from llamamem import ModelError, StoreError, create_engine
-from llamamem.distill import service
+from llamamem.distill import distiller
 from llamamem.distill.asking import PAUSES
 from llamamem.health import Status
 from llamamem.records.convert import to_message
@@ -51,14 +51,14 @@ def spans(engine, records):
 
 
 def test_a_short_session_yields_facts_when_it_goes_idle(engine_with, monkeypatch):
-    monkeypatch.setattr(service, "NOTICE_SECONDS", 0.01)
+    monkeypatch.setattr(distiller, "NOTICE_SECONDS", 0.01)
     engine = engine_with(deductibles, {**FACTS_ONLY, "facts": {"idle": 0.05}})
     engine.add(SAID, "ann")
     wait_for(lambda: texts(engine.facts("ann")) == [FIVE])
 
 
 def test_a_long_session_is_worked_on_without_going_idle(engine_with, monkeypatch):
-    monkeypatch.setattr(service, "NOTICE_SECONDS", 0.01)
+    monkeypatch.setattr(distiller, "NOTICE_SECONDS", 0.01)
     engine = engine_with(answer_both, BOTH)
     engine.add(SAID + turns(21), "ann")
     wait_for(lambda: len(spans(engine, "fact_batches")) == 2 and spans(engine, "summaries"))
@@ -73,13 +73,13 @@ def test_close_does_not_wait_and_the_next_start_carries_on(engine_with, monkeypa
     slow.during(first.distiller.flush, first.close)
     assert engine_with(deductibles).facts("ann") == []
 
-    monkeypatch.setattr(service, "FIRST_SWEEP_SECONDS", 0)
+    monkeypatch.setattr(distiller, "FIRST_SWEEP_SECONDS", 0)
     second = engine_with(deductibles, {**FACTS_ONLY, "facts": {"idle": 0.01}})
     wait_for(lambda: texts(second.facts("ann")) == [FIVE])
 
 
 def test_flush_and_the_background_do_not_both_pay(engine_with, monkeypatch):
-    monkeypatch.setattr(service, "NOTICE_SECONDS", 0.01)
+    monkeypatch.setattr(distiller, "NOTICE_SECONDS", 0.01)
     slow = Slow(deductibles)
     engine = engine_with(slow)
     engine.add(SAID + turns(9), "ann")

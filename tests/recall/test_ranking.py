@@ -18,7 +18,7 @@ from llamamem.recall.passages import (
 )
 from llamamem.recall.query import RecallQuery
 from llamamem.recall.ranking.question import read_question
-from llamamem.recall.ranking.search import find
+from llamamem.recall.ranking.search_hits import find
 from llamamem.recall.ranking.select import select
 from llamamem.recall.ranking.source import Source
 from llamamem.recall.table import PassageTable, SearchFilter

@@ -16,7 +16,14 @@ import qdrant_edge as q
 from llamamem.recall.embedding import as_floats
 from llamamem.recall.history import History
 from llamamem.recall.index.disguise import Disguise
-from llamamem.recall.index.interface import DENSE, KEYWORDS, TENANT, Found, IndexQuery, Scored
+from llamamem.recall.index.interface import (
+    DENSE,
+    KEYWORDS,
+    TENANT,
+    IndexMatches,
+    IndexQuery,
+    Scored,
+)
 from llamamem.recall.keywords import document_vector
 from llamamem.runtime.forking import restart_after_fork
 
@@ -65,7 +72,7 @@ class Shard:
         """Freeing a shard saves it, which in a child would write over the parent's files."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._edge))
 
-    def search(self, resident: Resident, query: IndexQuery) -> Found:
+    def search(self, resident: Resident, query: IndexQuery) -> IndexMatches:
         """Copy in what is new in the resident's history, then search it."""
         edge = self._edge = self._edge or self._create()
         self._fill(edge, resident)
@@ -91,7 +98,7 @@ class Shard:
             vector = resident.disguise.dense(query.dense).tolist()
             dense = best(vector, _dense_name(len(vector)))
         words = q.SparseVector(*resident.disguise.keywords(query.keywords))
-        return Found(dense, best(words, KEYWORDS, own_idf))
+        return IndexMatches(dense, best(words, KEYWORDS, own_idf))
 
     def delete(self) -> None:
         """Remove its files, once the search in progress has ended."""

@@ -12,7 +12,7 @@ from llamamem.recall import history as histories
 from llamamem.recall.history import History
 from llamamem.recall.index.cache_folder import CacheFolder, clear_abandoned
 from llamamem.recall.index.edge import Resident, Shard
-from llamamem.recall.index.interface import Found, Index, IndexQuery
+from llamamem.recall.index.interface import Index, IndexMatches, IndexQuery
 from llamamem.runtime.forking import restart_after_fork
 from llamamem.runtime.tracing import span
 from llamamem.runtime.worker import Worker
@@ -48,7 +48,7 @@ class EmbeddedIndex(Index):
         self._residents: dict[str, Resident] = {}
         self._unpurged: set[Resident] = set()
 
-    def search(self, history: History, query: IndexQuery) -> Found:
+    def search(self, history: History, query: IndexQuery) -> IndexMatches:
         """Copy in what is new in the history, then search it. Hold the history's lock."""
         may_retry = True
         while True:

@@ -28,7 +28,7 @@ class IndexQuery(NamedTuple):
     without: Sequence[int] = ()
 
 
-class Found(NamedTuple):
+class IndexMatches(NamedTuple):
     """The best texts by cosine, and by BM25 with the user's own IDF."""
 
     dense: Scored
@@ -44,7 +44,7 @@ class Index(ABC):
     purge_error: str | None = None
 
     @abstractmethod
-    def search(self, history: History, query: IndexQuery) -> Found:
+    def search(self, history: History, query: IndexQuery) -> IndexMatches:
         """Take in what is new in the history, then search it. Hold the history's lock."""
 
     def fill(self, history: History) -> None:  # noqa: B027

@@ -17,7 +17,7 @@ from llamamem.recall.embedding import as_floats, is_same_model
 from llamamem.recall.history import Histories, History
 from llamamem.recall.index import qdrant_collections
 from llamamem.recall.index.disguise import Disguise
-from llamamem.recall.index.interface import DENSE, KEYWORDS, Found, Index, IndexQuery, Scored
+from llamamem.recall.index.interface import DENSE, KEYWORDS, Index, IndexMatches, IndexQuery, Scored
 from llamamem.recall.index.qdrant_collections import CollectionGone, TenantCollection, reporting
 from llamamem.recall.keywords import KEYWORDS_VERSION, document_vector
 from llamamem.repository.core import Repository
@@ -88,7 +88,7 @@ class ServerIndex(Index):
         self._unpurged: dict[str, object] = {}
         self._paused: tuple[float, str] = (0, "")
 
-    def search(self, history: History, query: IndexQuery) -> Found:
+    def search(self, history: History, query: IndexQuery) -> IndexMatches:
         """Upload what the server lacks, for a while, then search. Hold the history's lock."""
         started = time.monotonic()
         if started < self._paused[0]:
@@ -146,7 +146,7 @@ class ServerIndex(Index):
         if self._client:
             self._client.close()
 
-    def _search(self, history: History, query: IndexQuery) -> Found:
+    def _search(self, history: History, query: IndexQuery) -> IndexMatches:
         is_trusted = history in self._uploads
         upload, warning = self._upload_of(history), None
         deadline = time.monotonic() + self._config.timeout / 2
@@ -175,7 +175,9 @@ class ServerIndex(Index):
             return [(upload.rows[id_], score) for id_, score in found if id_ in upload.rows]
 
         dense = [] if query.dense is None else best(DENSE, upload.disguise.dense(query.dense))
-        return Found(dense, best(KEYWORDS, upload.disguise.keywords(query.keywords)), warning)
+        return IndexMatches(
+            dense, best(KEYWORDS, upload.disguise.keywords(query.keywords)), warning
+        )
 
     def _upload_of(self, history: History) -> _Upload:
         upload = self._uploads.get(history)

@@ -9,10 +9,10 @@ import msgspec
 
 from llamamem.recall.dates import local_date, relative_dates
 from llamamem.recall.passages import PASSAGE_TOKENS, narrowed
-from llamamem.recall.ranking.rendering import GOES_ON, Entry, is_run, label, render, written
+from llamamem.recall.ranking.rendering import GOES_ON, ShownPassage, is_run, label, render, written
 from llamamem.recall.ranking.source import Source
 from llamamem.recall.table import KINDS, PassageTable
-from llamamem.records.prompt import Hit, Recalled
+from llamamem.records.prompt_record import Hit, Recalled
 from llamamem.records.tokens import count_tokens
 
 DAY_LINE_TOKENS = 8
@@ -45,7 +45,7 @@ class Choice(NamedTuple):
 
 class _Item(msgspec.Struct, frozen=True, gc=False):
     choice: Choice
-    entry: Entry
+    entry: ShownPassage
     is_outdated: bool
     tokens: int
 
@@ -178,7 +178,7 @@ class _Packer:
             self._pinned -= 1
             dates = islice(relative_dates(passage.text, day).items(), MAX_PINS)
             notes += [f"{phrase} = {meant}" for phrase, meant in dates]
-        entry, tokens = Entry(passage, day, label(passage, owner, notes)), passage.tokens
+        entry, tokens = ShownPassage(passage, day, label(passage, owner, notes)), passage.tokens
         if tokens <= MAY_FIT * room:
             before, after = self.chosen.get((source, row - 1)), self.chosen.get((source, row + 1))
             joins = (before and is_run(before.entry, entry)) or (

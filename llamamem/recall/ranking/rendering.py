@@ -21,7 +21,7 @@ _OWNER_CHARS = 80
 _LIKE_OURS = re.compile(rf"\W*(?:(?:{'|'.join(_ROLES)})\b.{{0,200}}:|\d+-\d+-\d+\]|today is)", re.I)
 
 
-class Entry(msgspec.Struct, frozen=True, gc=False):
+class ShownPassage(msgspec.Struct, frozen=True, gc=False):
     """A passage, with what is written above it and before it."""
 
     passage: Passage
@@ -29,7 +29,7 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
     label: str
 
 
-def render(entries: Iterable[Entry], now: datetime) -> str:
+def render(entries: Iterable[ShownPassage], now: datetime) -> str:
     """The whole block. `entries` must be oldest first."""
     parts: list[tuple[str, str]] = []
     last = None
@@ -74,7 +74,7 @@ def written(lead: str, text: str) -> str:
     return f"{lead} " + f"\n{GOES_ON} ".join(lines) + "\n"
 
 
-def is_run(first: Entry, second: Entry) -> bool:
+def is_run(first: ShownPassage, second: ShownPassage) -> bool:
     """Whether one speaker sent these two messages in a row."""
     one, other = first.passage, second.passage
     return (

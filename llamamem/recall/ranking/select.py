@@ -8,12 +8,12 @@ from itertools import chain, islice, repeat
 import numpy as np
 
 from llamamem.recall.query import RecallQuery
-from llamamem.recall.ranking.facts import all_facts, best_facts
+from llamamem.recall.ranking.fact_choice import all_facts, best_facts
 from llamamem.recall.ranking.matching import Matches, match, on_one_scale
 from llamamem.recall.ranking.packing import LABEL_TOKENS, SHARES, Choice, pack
 from llamamem.recall.ranking.question import Question, read_question
 from llamamem.recall.ranking.recap import profile, recap
-from llamamem.recall.ranking.search import RERANK_DEPTH, Rerank, reranked
+from llamamem.recall.ranking.search_hits import RERANK_DEPTH, Rerank, reranked
 from llamamem.recall.ranking.signals import (
     NO_ROWS,
     candidates,
@@ -24,7 +24,7 @@ from llamamem.recall.ranking.signals import (
 )
 from llamamem.recall.ranking.source import SEARCH_DEPTH, Source
 from llamamem.recall.table import PassageTable, Rows
-from llamamem.records.prompt import Recalled
+from llamamem.records.prompt_record import Recalled
 
 # Leaving the window out of a search has a cost, which pays once it could fill the top lists.
 MAX_UNFILTERED_WINDOW = SEARCH_DEPTH // 2

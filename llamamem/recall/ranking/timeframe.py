@@ -9,7 +9,7 @@ import numpy as np
 from llamamem.recall.cues import word_set
 from llamamem.recall.dates import DAY, TIME_WORDS, Days, dates_in, with_digits
 from llamamem.recall.languages import plain_words
-from llamamem.recall.table import PAUSE_SECONDS, Conversation, Mask, PassageTable, Rows, Scores
+from llamamem.recall.table import PAUSE_SECONDS, Mask, PassageTable, Rows, Scores, Sitting
 
 ANY_SESSION = -1
 # How many conversations "my recent calls" are.
@@ -111,9 +111,7 @@ def nearness(table: PassageTable, periods: list[Period], rows: Rows) -> Scores:
     return near
 
 
-def _earlier_conversations(
-    table: PassageTable, session_id: str, now: datetime
-) -> list[Conversation]:
+def _earlier_conversations(table: PassageTable, session_id: str, now: datetime) -> list[Sitting]:
     """Oldest first, without the one that is going on."""
     session, moment = table.sessions.get(session_id), now.timestamp()
     return sorted(

@@ -43,14 +43,16 @@ end
 """
 
 
-class Script:
+class LuaScript:
+    """A Lua script, with the hash by which Redis caches it."""
+
     def __init__(self, body: str) -> None:
         self.text = _PRELUDE + body
         self.sha = sha1(self.text.encode(), usedforsecurity=False).hexdigest()
 
 
 # ARGV[1]: [start, stop or null] for each list.
-READ = Script("""
+READ = LuaScript("""
 local found = {}
 for i, read in ipairs(cjson.decode(ARGV[1])) do
     local key, start, stop = KEYS[i + 2], read[1], read[2]
@@ -65,7 +67,7 @@ return found
 
 # ARGV[1]: [item count, keep or null, expected version, epoch or null, fresh epoch, time] for each
 # list. Then all the items.
-COMMIT = Script("""
+COMMIT = LuaScript("""
 local writes, versions, next_item = cjson.decode(ARGV[1]), {}, 2
 for i, write in ipairs(writes) do
     local epoch, length, intact = version(KEYS[i + 2])
@@ -100,16 +102,16 @@ end
 return versions
 """)
 
-HEADS = Script("""
+HEADS = LuaScript("""
 local _, _, intact = version(KEYS[2])
 return intact and redis.call('HGETALL', heads) or TAMPERED
 """)
 
-NAMES = Script("return redis.call('HKEYS', heads)")
+NAMES = LuaScript("return redis.call('HKEYS', heads)")
 
 # Accepts what is there now. New epochs tell every cache and index to look again.
 # ARGV[1]: a fresh epoch. ARGV[2]: the time.
-REPAIR = Script("""
+REPAIR = LuaScript("""
 local journal, changed = KEYS[2], false
 for i = 2, #KEYS do
     local _, length, intact = version(KEYS[i])

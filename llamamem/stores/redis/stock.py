@@ -13,10 +13,12 @@ from llamamem.records.message import Message
 from llamamem.repository.names import owner_of
 from llamamem.repository.retrying import until_committed
 from llamamem.repository.session_log import SessionLog, SessionLogs
-from llamamem.stores.redis.server import Server
+from llamamem.stores.redis.connection import RedisConnection
 
 
 class Imported(NamedTuple):
+    """What `import_stock` did."""
+
     # How many messages each key added.
     added: dict[str, int]
     # Lists that match the pattern, but hold something other than chat messages.
@@ -24,8 +26,12 @@ class Imported(NamedTuple):
 
 
 def import_lists(
-    source: Server, logs: SessionLogs, pattern: str, session_of: Callable[[str], tuple[str, str]]
+    source: RedisConnection,
+    logs: SessionLogs,
+    pattern: str,
+    session_of: Callable[[str], tuple[str, str]],
 ) -> Imported:
+    """Copy the stock class's lists that match `pattern` into sessions of ours."""
     imported = Imported({}, [])
     for key in source.scan(pattern, "list"):
         if b":{u:" in key:  # Ours, under any prefix.

@@ -26,7 +26,7 @@ from llamamem.stores.contract import (
 from llamamem.stores.failures import check_prefix, format_error
 from llamamem.stores.keys import full_name
 from llamamem.stores.redis import scripts
-from llamamem.stores.redis.server import Server
+from llamamem.stores.redis.connection import RedisConnection
 from llamamem.stores.redis.stock import Imported, import_lists
 from llamamem.stores.redis.url import Client
 
@@ -37,7 +37,7 @@ class RedisStore(Store, RedisChatStore):
     """Connects on first use. A client that is passed in keeps its own time-outs, and stays open."""
 
     timeout: float = 5
-    _server: Server = PrivateAttr()
+    _server: RedisConnection = PrivateAttr()
 
     # The stock class's own versions would write around ours.
     aget_messages = BaseChatStore.aget_messages
@@ -53,26 +53,30 @@ class RedisStore(Store, RedisChatStore):
         timeout: float = 5,
     ) -> None:
         check_prefix(prefix)
-        server = Server(url, redis_client, timeout)
+        server = RedisConnection(url, redis_client, timeout)
         fields: dict[str, Any] = {"prefix": prefix, "timeout": timeout, "redis_url": server.address}
         BaseChatStore.__init__(self, **fields)  # The stock constructor connects to localhost.
         self._server = server
 
     @property
     def location(self) -> str:
+        """Where the data is, in words fit for an error message."""
         return self._server.location
 
     async def async_add_message(
         self, key: str, message: ChatMessage, idx: int | None = None
     ) -> None:
+        """As `add_message`."""
         await asyncio.to_thread(self.add_message, key, message, idx)
 
     def read(self, user: str, reads: Sequence[Read]) -> list[Slice]:
+        """Read several lists as of one moment."""
         ranges = msgspec.json.encode([read[1:] for read in reads])
         found = self._run(scripts.READ, user, [read.name for read in reads], ranges)
         return [Slice(Version(epoch, length), items) for epoch, length, items in found]
 
     def commit(self, user: str, writes: Sequence[Write]) -> list[Version]:
+        """Apply all the writes or none, and return the new versions."""
         now = time.time()
         plan = msgspec.json.encode(
             [(len(w.items), w.keep, w.expect, new_epoch(), str(w.written or now)) for w in writes]
@@ -83,6 +87,7 @@ class RedisStore(Store, RedisChatStore):
         return [Version(epoch, length) for epoch, length in versions]
 
     def lists(self, user: str) -> dict[str, Head]:
+        """The version and time of each of one user's lists."""
         fields = [field.decode() for field in self._run(scripts.HEADS, user, [])]
         heads = dict(zip(fields[::2], map(str.split, fields[1::2]), strict=True))
         heads.pop(scripts.FORMAT_FIELD, None)
@@ -92,10 +97,12 @@ class RedisStore(Store, RedisChatStore):
         }
 
     def users(self) -> list[str]:
+        """Everyone who has a list."""
         keys = self._server.scan(self._heads_key("*"), "hash")
         return [key.decode().partition("{u:")[2][:-1] for key in keys]
 
     def close(self) -> None:
+        """Release the connections that the store opened itself."""
         self._server.close()
 
     def import_stock(
@@ -117,7 +124,7 @@ class RedisStore(Store, RedisChatStore):
         heads = self._heads_key(user)
         return [heads, *[f"{heads}:{name}" for name in (JOURNAL_NAME, *names)]]
 
-    def _run(self, script: scripts.Script, user: str, names: list[str], *values: object) -> Any:
+    def _run(self, script: scripts.LuaScript, user: str, names: list[str], *values: object) -> Any:
         for _ in range(REPAIRS):
             answer = self._server.run(script, self._keys(user, names), *values)
             if isinstance(answer, list):

@@ -19,15 +19,15 @@ from llamamem.stores.failures import check_url
 
 Client = Redis | RedisCluster
 # Makes a client, and leaves what must be closed on the stack.
-Opener = Callable[[ExitStack], Client]
-Options = dict[str, Any]
+ClientOpener = Callable[[ExitStack], Client]
+ClientOptions = dict[str, Any]
 Hosts = list[tuple[str, int]]
 
 # Each thread holds at most one. redis-py's default fails calls from the 101st thread.
 MAX_CONNECTIONS = 10_000
 
 
-def parse(url: str, timeout: float) -> tuple[str, Opener]:
+def parse(url: str, timeout: float) -> tuple[str, ClientOpener]:
     """The server's address without secrets, and how to connect to it."""
     check_url(url)
     with suppress(ValueError, TypeError, RedisError):  # The message may quote the password.
@@ -39,7 +39,7 @@ def parse(url: str, timeout: float) -> tuple[str, Opener]:
     )
 
 
-def _parse(url: str, timeout: float) -> tuple[str, Opener]:
+def _parse(url: str, timeout: float) -> tuple[str, ClientOpener]:
     parts = urlsplit(url)
     scheme, _, mode = parts.scheme.partition("+")
     login, _, servers = parts.netloc.rpartition("@")
@@ -71,8 +71,8 @@ def _parse(url: str, timeout: float) -> tuple[str, Opener]:
     raise ValueError("unknown scheme")
 
 
-def _options(url: str, timeout: float) -> Options:
-    options: Options = {
+def _options(url: str, timeout: float) -> ClientOptions:
+    options: ClientOptions = {
         "socket_timeout": timeout,
         "socket_connect_timeout": timeout,
         "max_connections": MAX_CONNECTIONS,
@@ -93,11 +93,11 @@ def _host(server: str, default_port: int) -> tuple[str, int]:
     return parts.hostname, parts.port or default_port
 
 
-def _open_server(options: Options, opened: ExitStack) -> Client:
+def _open_server(options: ClientOptions, opened: ExitStack) -> Client:
     return opened.enter_context(Redis.from_pool(ConnectionPool(**options)))
 
 
-def _open_cluster(hosts: Hosts, options: Options, opened: ExitStack) -> Client:
+def _open_cluster(hosts: Hosts, options: ClientOptions, opened: ExitStack) -> Client:
     nodes = [ClusterNode(host, port) for host, port in hosts]
     # Without these, one dead node would stop every user, or the URL's other nodes be forgotten.
     cluster = RedisCluster(
@@ -108,7 +108,11 @@ def _open_cluster(hosts: Hosts, options: Options, opened: ExitStack) -> Client:
 
 
 def _open_sentinel(
-    hosts: Hosts, service: str, for_sentinels: Options, options: Options, opened: ExitStack
+    hosts: Hosts,
+    service: str,
+    for_sentinels: ClientOptions,
+    options: ClientOptions,
+    opened: ExitStack,
 ) -> Client:
     sentinel = Sentinel(hosts, sentinel_kwargs=for_sentinels, **options)
     for client in sentinel.sentinels:

@@ -13,7 +13,7 @@ from llamamem.recall.ranking.signals import by_speaker, with_identifiers
 from llamamem.recall.ranking.source import Source
 from llamamem.recall.ranking.timeframe import nearness
 from llamamem.recall.table import SearchFilter
-from llamamem.records.prompt import Hit
+from llamamem.records.prompt_record import Hit
 
 Rerank = Callable[[str, list[Hit]], list[Hit]]
 

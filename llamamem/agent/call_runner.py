@@ -11,7 +11,7 @@ from llama_index.core.tools import ToolOutput
 from msgspec.structs import replace
 
 from llamamem.agent.marks import Marks
-from llamamem.agent.tools import Caller, Toolbox
+from llamamem.agent.tools import Toolbox, ToolSupplies
 from llamamem.errors import InputError, StoreError
 from llamamem.memory.documents import documents_in, seen
 from llamamem.records.calls import StoredCall, calls_with_results
@@ -39,7 +39,7 @@ class CallRunner:
         self,
         turn: OpenTurn,
         tools: Toolbox,
-        caller: Caller,
+        caller: ToolSupplies,
         detach: Detach,
         emit: Callable[[object], None] | None = None,
     ) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from llamamem.records.session import SessionDetails
+from llamamem.records.session_extras import SessionDetails
 from llamamem.records.vectors import without_sources
 from llamamem.repository.core import Repository
 from llamamem.repository.lists import (

@@ -14,15 +14,17 @@ from redis.sentinel import MasterNotFoundError
 from llamamem.errors import ConfigError
 from llamamem.runtime.forking import restart_after_fork
 from llamamem.stores.failures import failure
-from llamamem.stores.redis.scripts import Script
-from llamamem.stores.redis.url import Client, Opener, parse
+from llamamem.stores.redis.scripts import LuaScript
+from llamamem.stores.redis.url import Client, ClientOpener, parse
 
 SCAN_STEP = 1000
 
 
-class Server:
+class RedisConnection:
+    """The connections to one Redis server, Sentinel group or Cluster."""
+
     def __init__(self, url: str | None, client: Client | None, timeout: float) -> None:
-        self._open: Opener
+        self._open: ClientOpener
         if url is not None and client is None:
             self.address, self._open = parse(url, timeout)
         elif url is None and client is not None:
@@ -34,11 +36,13 @@ class Server:
         restart_after_fork(self)
 
     def after_fork(self) -> None:
+        """Forget the parent's connections."""
         self._lock = threading.Lock()
         self._client: Client | None = None
         self._opened = ExitStack()
 
     def close(self) -> None:
+        """Close the connections that were opened here."""
         with self._lock:
             self._client = None
             self._opened.close()
@@ -47,7 +51,9 @@ class Server:
         """Send a command to the server that holds `key`."""
         return self._guarded(lambda client: _send_once(client, key, command))
 
-    def run(self, script: Script, keys: list[str], *values: object) -> Any:
+    def run(self, script: LuaScript, keys: list[str], *values: object) -> Any:
+        """Run a script on the server that holds `keys`."""
+
         def evaluate(client: Client) -> Any:
             arguments = (len(keys), *keys, *values)
             try:

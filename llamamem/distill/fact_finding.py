@@ -14,12 +14,12 @@ import msgspec
 from msgspec.structs import replace
 
 from llamamem.config.schema import FactsConfig
-from llamamem.distill.asking import Answer, Question, object_schema
+from llamamem.distill.asking import Answer, BackgroundPrompt, object_schema
 from llamamem.distill.changes import ChangeFinder
 from llamamem.distill.claims import STANDING_KINDS, Claim, verify
 from llamamem.distill.factbook import EDITS, FactBook, FactLog, marks
+from llamamem.distill.json_replies import read_reply
 from llamamem.distill.recaps import recap_text, title_text
-from llamamem.distill.replies import read_reply
 from llamamem.distill.task import Cursor, Finish, Task, Wanted
 from llamamem.distill.transcript import Said, dated, quoted, read_messages, shorten
 from llamamem.models import Model, ModelReply
@@ -194,7 +194,7 @@ class Facts(Task[FactBatch]):
         recap = recap_of(log.batches[session.session_id][: cursor.index])
         return log, _Material(shown, recap.text if recap else "")
 
-    def _question(self, material: _Material) -> Question:
+    def _question(self, material: _Material) -> BackgroundPrompt:
         lines, numbers = [], count(1)
         for said in material.shown:
             speaker = said.speaker
@@ -209,7 +209,7 @@ class Facts(Task[FactBatch]):
         if self._writes_recaps:
             fields |= {"summary": _TEXT, "open": _TEXT, "title": _TEXT}
         earlier = f"Summary to update: {quoted(material.earlier)}\n" if material.earlier else ""
-        return Question(self._instructions, earlier + dated(lines), object_schema(**fields))
+        return BackgroundPrompt(self._instructions, earlier + dated(lines), object_schema(**fields))
 
     def _read(self, material: _Material, response: ModelReply) -> _Findings:
         reply, (shown, earlier) = read_reply(response, FactsReply), material
