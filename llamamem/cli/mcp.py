@@ -29,4 +29,4 @@ def needing_server_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise ConfigError(f"{error.name} is missing: pip install 'llamamem[server]'") from None
+        raise ConfigError(f"{error.name} is missing: install the `server` extra") from None

@@ -63,7 +63,7 @@ def _cell_text(value: object) -> str:
 
 def _require(library: str, what: str) -> None:
     if find_spec(library) is None:
-        raise InputError(f"it is {what}; install llamamem[tables] to read it")
+        raise InputError(f"it is {what}; install the `tables` extra to read it")
 
 
 @contextmanager

@@ -2,9 +2,8 @@
 
 It cites each insurer's own policy, streams what its tools do, and pays only after approval.
 
-    pip install ".[server]"
     export REDIS_URL=redis://localhost OPENAI_API_KEY=...
-    uvicorn scripts.examples.claims_service:app --workers 2
+    uv run --extra server uvicorn scripts.examples.claims_service:app --workers 2
     curl -N localhost:8000/acme/sessions/june -H 'X-User: dana' --json '{"message": "Pay CLM-1"}'
 """
 

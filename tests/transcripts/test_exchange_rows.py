@@ -187,7 +187,7 @@ def test_an_id_that_excel_has_rounded_is_refused(load):
 @pytest.mark.parametrize("save", [as_xlsx, as_parquet])
 def test_a_missing_library_names_the_extra(load, monkeypatch, save):
     monkeypatch.setattr(table_files, "find_spec", lambda name: None)
-    assert "install llamamem[tables]" in load(save(ROWS)).problems[0]
+    assert "install the `tables` extra" in load(save(ROWS)).problems[0]
 
 
 POSTS = [
