@@ -72,10 +72,9 @@ def idle(bench: Bench) -> Iterator[Table]:
     with create_engine(config, llm=ScriptedLLM(), store=store) as engine:
         time.sleep(seconds)
         rows: list[list[Cell]] = [[f"Idle for its first {seconds} s", store.calls, ""]]
-        for name, work in {"`status()`": engine.status, "`flush()`": engine.flush}.items():
-            calls, started = store.calls, time.perf_counter()
-            work()
-            rows.append([name, store.calls - calls, (time.perf_counter() - started) * 1000])
+        calls, started = store.calls, time.perf_counter()
+        engine.status()
+        rows.append(["`status()`", store.calls - calls, (time.perf_counter() - started) * 1000])
     yield Table(
         f"A new engine on {users:,} users",
         ["Work", "Store calls", "ms"],
