@@ -10,9 +10,12 @@ from pathlib import Path
 
 import pytest
 
+from llamamem import create_engine
 from llamamem.errors import RecallError
 from llamamem.recall import history
 from llamamem.recall.index import edge, embedded
+from llamamem.recall.ranking.source import SEARCH_DEPTH
+from llamamem.testing import KeywordEmbedding
 from tests.recall.rig import eventually
 
 SECRET = "my diagnosis is zygomycosis"
@@ -211,3 +214,17 @@ def test_a_full_disk_is_an_error_and_not_a_crash(open_rig, monkeypatch):
             rig.find("ann", "kettle")
     assert rig.find("ann", "kettle") == [KEPT]
     assert rig.recall.status().error is None
+
+
+def test_workers_agree_where_the_search_ends_among_equal_scores(tmp_path):
+    config = {"llm": None, "store": {"path": str(tmp_path)}}
+    texts = [f"kettle model{number:03}" for number in range(SEARCH_DEPTH + 20)]
+    found = []
+    for worker in range(3):
+        with create_engine(config, embed_model=KeywordEmbedding(size=4096)) as engine:
+            if worker == 0:
+                engine.add([{"role": "user", "content": text} for text in texts], "ann", "s")
+                engine.flush()
+            found.append({hit.text for hit in engine.search("kettle", "ann", limit=SEARCH_DEPTH)})
+    assert found[0] == found[1] == found[2]
+    assert texts[-1] in found[0]

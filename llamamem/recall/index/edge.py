@@ -31,6 +31,10 @@ POINTS_PER_UPDATE = 128
 MIN_FREE_BYTES = 16_000_000
 # A point's id is its user's number in the shard, and below that its row.
 ROW_BITS = 32
+# Edge cuts its list anywhere among equal scores, and their last digits differ between shards. So
+# that workers agree, this many more are fetched, and of equal ones the newest are kept.
+SPARE_FOR_TIES = 32
+SCORE_DIGITS = 4
 
 
 @dataclass(eq=False)
@@ -87,10 +91,12 @@ class Shard:
         without = set(query.without)
 
         def best(vector: Any, using: str, params: q.SearchParams | None = None) -> Scored:
-            nearest, limit = q.Query.Nearest(vector, using), query.limit + len(without)
+            nearest = q.Query.Nearest(vector, using)
+            limit = query.limit + len(without) + SPARE_FOR_TIES
             request = q.QueryRequest(limit, query=nearest, filter=allowed, params=params)
             points: list[Any] = edge.query(request)
             scored = [(point.id - first_id, point.score) for point in points]
+            scored.sort(key=lambda it: (round(it[1], SCORE_DIGITS), it[0]), reverse=True)
             return [it for it in scored if it[0] not in without][: query.limit]
 
         dense: Scored = []
