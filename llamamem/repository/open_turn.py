@@ -75,7 +75,8 @@ class OpenTurn:
         Raises `Superseded` if another writer has added to the turn, unless `is_exclusive` is false.
         """
         with self._lock:
-            self.log.update(lambda tail: self._commit(tail, new, also, is_exclusive))
+            seen_length = self._version.length
+            self.log.update(lambda tail: self._commit(tail, new, also, is_exclusive), seen_length)
 
     def _commit(
         self, tail: Tail, new: Sequence[Message], also: Sequence[Change], is_exclusive: bool

@@ -155,9 +155,13 @@ class SessionLog:
         """Add messages at the end, in one commit."""
         self.update(lambda tail: self.commit(tail, messages, fence=fence))
 
-    def update(self, attempt: Callable[[Tail], object]) -> None:
-        """Call `attempt` until its commit holds. The first try trusts the cached tail."""
-        guesses = [tail] if (tail := self.logs.tails.get(self.key)) else []
+    def update(self, attempt: Callable[[Tail], object], seen_length: int = 0) -> None:
+        """Call `attempt` until its commit holds. The first try trusts the cached tail.
+
+        A slow thread may have cached a shorter tail than the `seen_length` that the caller knows.
+        """
+        tail = self.logs.tails.get(self.key)
+        guesses = [tail] if tail and tail.version.length >= seen_length else []
         until_committed(lambda: attempt(guesses.pop() if guesses else self.tail()))
 
     def commit(

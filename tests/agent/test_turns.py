@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from llamamem import ErasedError, InputError, LlamaMemError, ModelError, Session
+from llamamem.repository.tail import Tail
 from llamamem.testing import call
 from tests.helpers import WAYS, WINDOW_ONLY, assert_valid_for_openai, roles, texts, user
 
@@ -95,6 +96,21 @@ def test_tool_turns_at_once_are_never_interleaved(restart, scripted_llm):
     found = sorted(said[start : start + 4] for start in range(0, len(said), 4))
     assert found == sorted([str(n), None, f"paid {n}", f"done: paid {n}"] for n in range(24))
     assert all(sessions[0].explain(number).turns for number in range(1, 25))
+
+
+def test_a_tail_that_a_slow_thread_cached_late_costs_no_model_call(restart, scripted_llm, paid):
+    session = restart().session("a")
+    log = session.memory._parts[0].log
+
+    def reply_after_the_cache_went_back(prompt):
+        tail = log.tail()
+        older = tail.version._replace(length=tail.version.length - 1)
+        log._remember(Tail(older, tail.messages[:-1]), None)
+        return "Done"
+
+    scripted_llm.say(call("pay", claim="1"), reply_after_the_cache_went_back)
+    assert session.chat("Pay").response == "Done"
+    assert (paid, len(scripted_llm.prompts)) == (["1"], 2)
 
 
 @pytest.mark.parametrize("session_id", ["old", "new"])
