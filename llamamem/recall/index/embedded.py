@@ -4,7 +4,6 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 from llamamem.errors import LlamaMemError, RecallError
@@ -82,8 +81,6 @@ class EmbeddedIndex(Index):
     def purge(self) -> None:
         """Drop the shards of text that this process removed, and dead processes' folders."""
         self._drop_outdated(self._unpurged.copy())
-        with suppress(OSError):  # A search reports a folder that cannot be made.
-            self._parent.mkdir(0o700, parents=True, exist_ok=True)
         self._clear_abandoned()
 
     def clear(self) -> None:
