@@ -16,7 +16,7 @@ from llamamem.errors import LlamaMemError, ModelError
 from llamamem.models.alternation import alternating
 from llamamem.models.attachments import has_links, with_links_fetched, without_earlier_attachments
 from llamamem.models.calling import ModelCall
-from llamamem.models.claude import Bedrock, Claude
+from llamamem.models.claude_models import Bedrock, Claude
 from llamamem.models.provider_errors import to_model_error
 from llamamem.models.providers import (
     ChatCompletions,
